@@ -1,0 +1,1 @@
+"""Running a plan: the grids that steer a run, its verification, and the entry points."""

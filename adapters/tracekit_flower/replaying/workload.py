@@ -1,0 +1,31 @@
+"""What a replay needs from the thing that it trains: the built-in app, or the user's own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from tracekit.planning import Plan
+
+
+class Workload(Protocol):
+    """A Flower app, ready to be steered. It is picklable, because a deployment's server is a process of its own."""
+
+    def describe(self) -> dict[str, Any]:
+        """Fields of the trace's `Run`, such as `workload` and `dataset`."""
+
+    def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
+        """Samples by class name, in the order of the class numbers: for training, and for evaluation."""
+
+    def label_names(self, plan: Plan) -> Mapping[str, str]:
+        """The trace's label for each label that the clients will report."""
+
+    def client(self, plan: Plan) -> Callable[[], ClientApp]:
+        """A small, picklable maker of the ClientApp, which unseals each message, obeys it and reports what it did."""
+
+    def serve(self, grid: Grid, plan: Plan) -> None:
+        """Run the ServerApp for `plan.rounds` rounds."""
+
+    def advice(self, factor: str) -> str:
+        """How to wire up a factor that did not take effect."""

@@ -1,0 +1,73 @@
+"""The entry point: finds the subcommand, and turns users' mistakes into messages."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tracekit.cli.console import Notes, say
+from tracekit.errors import ReplayError, TracekitError
+
+# Each module has a function `command`, and may have `SETTINGS`: keywords for `Typer.command`.
+COMMANDS = {
+    "demo": "demo",
+    "record": "record",
+    "synth": "synth",
+    "deploy": "deploy",
+    "replay": "replay",
+    "validate": "validate",
+    "diff": "diff",
+    "show": "show",
+    "study": "study",
+    "report": "report",
+    "gradients": "gradients",
+    "import": "import_",
+    "export": "export",
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tracekit {version('fl-tracekit')}")
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Record what a federated-learning deployment's clients were like, and replay it in Flower."""
+
+
+def build(names: Sequence[str]) -> typer.Typer:
+    """The application, with the subcommands `names`."""
+    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for name in names:
+        module = import_module(f"tracekit.cli.{COMMANDS[name]}")
+        app.command(name, **getattr(module, "SETTINGS", {}))(module.command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command. It always ends in `SystemExit`."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    logger, notes = logging.getLogger("tracekit"), Notes()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(notes)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        build([name for name in arguments[:1] if name in COMMANDS] or list(COMMANDS))(arguments, prog_name="tracekit")
+    except TracekitError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(1 if isinstance(error, ReplayError) else 2)
+    except OSError as error:
+        say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}", "red")
+        sys.exit(2)
+    finally:
+        logger.removeHandler(notes)
+        logger.setLevel(level)
+        logger.propagate = propagate

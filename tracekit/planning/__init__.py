@@ -1,0 +1,1 @@
+"""From a trace and a choice of factors to what each client does in each round."""

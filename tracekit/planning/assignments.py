@@ -1,0 +1,59 @@
+"""What a plan asks of one client in one round, and how that becomes sample indices on the client."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.errors import TracekitError
+from tracekit.schema import Status
+from tracekit.seeds import derive_seed
+
+# For each class of the data set: where the client's run starts in that class's shuffled samples, and its length.
+# Runs wrap around, so a class that runs out is used again evenly, and within one client only when unavoidable.
+Share = dict[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One client's work in one round. It is small, and plain enough to travel as JSON inside a message."""
+
+    id: str
+    index: int
+    round: int
+    seed: int
+    """The replay's seed, the same for every client."""
+    batch_size: int
+    epochs: int
+    train: Share
+    evaluate: Share
+
+
+class Turn(NamedTuple):
+    """A client that is picked for one phase of a round, and how that is to end."""
+
+    client: int
+    status: Status = "ok"
+    simulated_seconds: float | None = None
+
+
+class SamplePool:
+    """One split of a data set, shuffled class by class. `targets` are positions in `classes`."""
+
+    def __init__(self, targets: NDArray[Any], classes: Sequence[str], seed: int) -> None:
+        order = np.random.default_rng(derive_seed(seed, "samples")).permutation(len(targets))
+        order = order[np.argsort(targets[order], kind="stable")]
+        ends = np.cumsum(np.bincount(targets, minlength=len(classes)))
+        self._samples = dict(zip(classes, np.split(order, ends[:-1]), strict=True))
+
+    def indices(self, share: Share) -> NDArray[np.int64]:
+        """The samples of `share`, in rising order."""
+        runs = [np.zeros(0, np.int64)]
+        for name, (start, count) in share.items():
+            samples = self._samples.get(name, runs[0])
+            if count and not len(samples):
+                raise TracekitError(f"The data set has no samples of class {name!r}, but the plan needs {count}.")
+            runs.append(samples[(start + np.arange(count)) % max(len(samples), 1)])
+        return np.sort(np.concatenate(runs))
