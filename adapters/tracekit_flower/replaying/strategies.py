@@ -1,0 +1,89 @@
+"""Flower's built-in strategies by name, as in `--strategy fedprox:mu=0.1`."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tracekit.errors import TracekitError
+
+_ALIASES = {"mu": "proximal_mu"}
+_SCALARS = (bool, int, float, str)
+_ABSTRACT = ("Strategy", "Result", "FedOpt")
+
+
+def _classes(legacy: bool) -> dict[str, type]:
+    module = import_module("flwr.server.strategy" if legacy else "flwr.serverapp.strategy")
+    found = {name.lower(): getattr(module, name) for name in module.__all__ if name not in _ABSTRACT}
+    # The differential-privacy classes wrap another strategy; they are not one to choose on its own.
+    return {name: cls for name, cls in found.items() if "strategy" not in inspect.signature(cls).parameters}
+
+
+@dataclass(frozen=True)
+class StrategyChoice:
+    """A strategy's lower-case name, and its options as they were typed."""
+
+    name: str
+    options: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return self.name + ":" * bool(self.options) + ",".join(f"{key}={value}" for key, value in self.options.items())
+
+    @property
+    def proximal_mu(self) -> float:
+        """The weight of the proximal term that clients must add to their loss."""
+        return float(self.options.get("proximal_mu", 0.0))
+
+    def build(self, legacy: bool = False, **kept: Any) -> Any:
+        """The strategy, with those of the `kept` settings that it takes."""
+        classes = _classes(legacy)
+        if self.name not in classes:
+            api = "legacy API" if legacy else "Message API"
+            raise TracekitError(f"Flower's {api} has no strategy {self.name!r}. Choose from: {', '.join(classes)}.")
+        parameters = inspect.signature(classes[self.name]).parameters
+        arguments = {key: value for key, value in kept.items() if key in parameters}
+        arguments.update({key: self._typed(key, parameters) for key in self.options})
+        try:
+            return classes[self.name](**arguments)
+        except (TypeError, ValueError) as error:
+            raise TracekitError(f"Flower cannot make the strategy {self}: {error}") from error
+
+    def _typed(self, key: str, parameters: Mapping[str, inspect.Parameter]) -> Any:
+        types = {name: parameter.annotation for name, parameter in parameters.items()}
+        usable = [name for name, kind in types.items() if any(kind in (plain, plain | None) for plain in _SCALARS)]
+        # Who takes part is the plan's business, so a strategy's own sampling options would be ignored.
+        usable = [name for name in usable if not name.startswith(("fraction_", "min_"))]
+        if key not in usable:
+            raise TracekitError(
+                f"{self.name} has no option {key!r} to set. Its options: {', '.join(usable) or 'none'}."
+            )
+        try:
+            return TypeAdapter(types[key]).validate_python(self.options[key])
+        except ValidationError as error:
+            raise TracekitError(f"In the strategy {self}, {key}: {error.errors()[0]['msg']}.") from error
+
+
+def parse_strategy(text: str) -> StrategyChoice:
+    """Read `NAME` or `NAME:KEY=VALUE,KEY=VALUE`."""
+    name, _, rest = text.partition(":")
+    options = {}
+    for pair in filter(str.strip, rest.split(",")):
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise TracekitError(f"In the strategy {text!r}, {pair!r} is not KEY=VALUE. Write it as in fedprox:mu=0.1.")
+        key = key.strip().lower().replace("-", "_")
+        options[_ALIASES.get(key, key)] = value.strip()
+    choice = StrategyChoice(name.strip().lower().replace("-", "").replace("_", ""), options)
+    if choice.name not in (names := {**_classes(legacy=False), **_classes(legacy=True)}):
+        raise TracekitError(f"Flower has no strategy {name.strip()!r}. Choose from: {', '.join(names)}.")
+    if choice.name == "fedprox":
+        try:
+            usable = 0 <= float(options.get("proximal_mu", "")) < float("inf")
+        except ValueError:
+            usable = False
+        if not usable:
+            raise TracekitError("fedprox needs a weight of 0 or more for its proximal term, as in fedprox:mu=0.1.")
+    return choice
