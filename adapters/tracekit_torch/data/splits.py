@@ -1,0 +1,49 @@
+"""A data set as it is read, and as a model takes it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tracekit_torch.jobs import Array
+
+
+class Source(NamedTuple):
+    """Samples and labels as a file holds them, under the names of an `.npz` file's arrays."""
+
+    x_train: Array
+    y_train: Array
+    x_test: Array
+    y_test: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    targets: Array
+    """Each sample's class number."""
+    take: Callable[[Array], Array]
+    """The samples at some indices: (n, 3, 32, 32) for the CNN, (n, features) for the MLP. Pictures are uint8."""
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    name: str
+    """The same wherever the data is kept, and never a path."""
+    classes: tuple[str, ...]
+    train: Split
+    test: Split
+    central: int
+    """How many of the first test samples make up the central test set."""
+
+    @property
+    def train_targets(self) -> Array:
+        return self.train.targets
+
+    @property
+    def test_targets(self) -> Array:
+        return self.test.targets
+
+    @property
+    def features(self) -> int:
+        return self.train.take(np.zeros(1, np.int64)).size

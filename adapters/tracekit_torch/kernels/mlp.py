@@ -1,0 +1,25 @@
+"""The MLP's passes."""
+
+import numpy as np
+
+from tracekit_torch.data.pictures import as_floats
+from tracekit_torch.jobs import Array
+from tracekit_torch.kernels.dense import Dense
+from tracekit_torch.kernels.parameters import Parameters
+
+
+class Mlp:
+    def __init__(self, parameters: Parameters, gradient: Parameters, size: int) -> None:
+        self._dense = Dense(list(parameters.layers.values()), list(gradient.layers.values()), size)
+
+    @staticmethod
+    def prepare(samples: Array) -> Array:
+        prepared = np.ones((len(samples), samples.shape[1] + 1), np.float32)
+        prepared[:, :-1] = as_floats(samples)
+        return prepared
+
+    def forward(self, prepared: Array) -> Array:
+        return self._dense.forward(prepared.T)
+
+    def backward(self, prepared: Array, rows: Array, crops: Array | None, targets: Array) -> Array:
+        return self._dense.backward(prepared.take(rows, 0).T, targets)[0]

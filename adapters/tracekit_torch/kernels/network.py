@@ -1,0 +1,37 @@
+"""A model with its weights, its gradient and the scratch space of its passes."""
+
+from collections.abc import Mapping
+
+from tracekit_torch.jobs import Array, Setup
+from tracekit_torch.kernels.cnn import Cnn
+from tracekit_torch.kernels.mlp import Mlp
+from tracekit_torch.kernels.parameters import Parameters
+from tracekit_torch.models import layer_shapes
+
+
+class Network:
+    """For one thread at a time."""
+
+    def __init__(self, setup: Setup, weights: Mapping[str, Array]) -> None:
+        shapes = layer_shapes(setup)
+        self.parameters, self.gradient = Parameters(shapes), Parameters(shapes)
+        self.parameters.load(weights)
+        self._kind = Cnn if setup.model == "cnn" else Mlp
+        self._kernels: dict[int, Cnn | Mlp] = {}
+
+    def prepare(self, samples: Array) -> Array:
+        """Samples in the form that the passes read fastest."""
+        return self._kind.prepare(samples)
+
+    def forward(self, prepared: Array) -> Array:
+        """The logits, (classes, samples)."""
+        return self._kernel(len(prepared)).forward(prepared)
+
+    def backward(self, prepared: Array, rows: Array, crops: Array | None, targets: Array) -> Array:
+        """Write the gradient of the batch's mean loss to `gradient`, and return each sample's loss."""
+        return self._kernel(len(rows)).backward(prepared, rows, crops, targets)
+
+    def _kernel(self, size: int) -> Cnn | Mlp:
+        if size not in self._kernels:
+            self._kernels[size] = self._kind(self.parameters, self.gradient, size)
+        return self._kernels[size]
