@@ -1,0 +1,54 @@
+"""The one way in to every engine."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from tracekit.errors import TracekitError
+from tracekit_flower.engines import local
+from tracekit_flower.engines.notes import flower_log_level, quiet_flower
+
+T = TypeVar("T")
+NAMES = ("local", "flower", "superlink", "grpc")
+
+
+def run(
+    name: str,
+    server: Callable[[Grid], T],
+    client: Callable[[], ClientApp],
+    nodes: int,
+    *,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    ship: Sequence[Path] = (),
+) -> T:
+    """Call `server` with a Grid of `nodes` nodes, and return its result or raise its exception.
+
+    Parameters
+    ----------
+    name
+        "local", "flower", "superlink" or "grpc".
+    server
+        Called once, when every node is online. Replies reach it in the order of its messages.
+    client
+        Makes the ClientApp, once a worker process. The local engine also reads these optional attributes of it:
+        `isolated` (always use new processes), `cost(message)` (start the dearest messages first) and `batched`
+        (give each worker its whole share in one call of the app's `handle_all(messages, contexts)`).
+    workers
+        How many clients run at once in a simulation. The default is one a core. A deployment has a process a node.
+    ray_address, ship
+        For "flower": a running Ray cluster, and the folders that its machines need.
+    """
+    if name not in NAMES:
+        raise TracekitError(f"There is no engine called {name!r}. Choose from {', '.join(NAMES)}.")
+    if nodes < 1:
+        raise TracekitError("A run needs at least one client, and this one has none.")
+    if workers is not None and workers < 1:
+        raise TracekitError(f"--workers must be at least 1, not {workers}.")
+    if ray_address is not None and name != "flower":
+        raise TracekitError(f"The {name} engine does not use Ray. Add --engine flower, or leave out --ray-address.")
+    with quiet_flower(flower_log_level()):
+        return local.run(server, client, nodes, workers)

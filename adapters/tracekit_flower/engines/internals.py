@@ -1,0 +1,129 @@
+"""Flower's private names, for flwr 1.22 and later: message ids, runs, and the insides of records."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+
+RUN_ID = 1
+SERVER_NODE = 1
+FIRST_NODE = 2
+
+# Flower's ErrorCode, which older releases have only in part.
+RAISED, EXPIRED, UNREACHABLE, CRASHED = 2, 3, 5, 8
+
+_PREFIX, _NUMBERS = uuid4().hex, count()
+_KINDS = (ArrayRecord, ConfigRecord, MetricRecord)
+_BLANKS = {kind: vars(kind()) for kind in (*_KINDS, RecordDict)}
+
+Records = list[tuple[str, int, dict[str, Any]]]
+
+
+class Packed(NamedTuple):
+    """A snapshot of a message in plain values. It pickles fast, and shares nothing that can change."""
+
+    metadata: dict[str, Any]
+    records: Records | None
+    error: tuple[int, str | None] | None
+
+
+def new_run() -> Any:
+    """The Run of a Grid of our own. Its class has moved between releases, but Grid's module always names it."""
+    return sys.modules[Grid.__module__].Run.create_empty(RUN_ID)
+
+
+@contextmanager
+def server_identity() -> Iterator[None]:
+    """Let this process make messages: newer releases refuse unless a runtime has said who is sending."""
+    module = sys.modules.get("flwr.supercore.task_identity")
+    if module is None:
+        yield
+        return
+    values = {"_task_id": 1, "_run_id": RUN_ID, "_node_id": SERVER_NODE}
+    before = {name: getattr(module.TaskIdentity, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(module.TaskIdentity, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(module.TaskIdentity, name, value)
+
+
+def stamp(message: Message) -> str:
+    """Give `message` a new id, as pushing it does, and return the id."""
+    message_id = vars(message.metadata)["_message_id"] = f"{_PREFIX}-{next(_NUMBERS)}"
+    return message_id
+
+
+def error_reply(message: Message, code: int, reason: str) -> Message:
+    """The reply of a node that failed. A message that was never pushed gets an id first, so that the two match."""
+    if not message.metadata.message_id:
+        stamp(message)
+    reply = Message(Error(code, reason), reply_to=message)
+    stamp(reply)
+    return reply
+
+
+def pack(message: Message, seen: dict[int, Any] | None = None) -> Packed:
+    """Snapshot `message`. Messages packed with one `seen` share the records that they have in common."""
+    metadata = vars(message.metadata).copy()
+    if message.has_error():
+        return Packed(metadata, None, (message.error.code, message.error.reason))
+    return Packed(metadata, pack_records(message.content, seen), None)
+
+
+def unpack(packed: Packed) -> Message:
+    """A message of the receiver's own. Only the arrays' bytes, which cannot change, are shared."""
+    return _build(
+        Message,
+        _metadata=_build(Metadata, **packed.metadata),
+        _content=None if packed.records is None else unpack_records(packed.records),
+        _error=None if packed.error is None else Error(*packed.error),
+    )
+
+
+def pack_records(content: RecordDict, seen: dict[int, Any] | None = None) -> Records:
+    seen = {} if seen is None else seen
+    records = []
+    for name, record in content.items():
+        if id(record) not in seen:
+            if isinstance(record, ArrayRecord):
+                seen[id(record)] = 0, {key: (a.dtype, a.shape, a.stype, a.data) for key, a in record.items()}
+            else:
+                seen[id(record)] = 1 if isinstance(record, ConfigRecord) else 2, _copy(record)
+        records.append((name, *seen[id(record)]))
+    return records
+
+
+def unpack_records(records: Records) -> RecordDict:
+    return _record(
+        RecordDict,
+        {name: _record(_KINDS[kind], _copy(values) if kind else _arrays(values)) for name, kind, values in records},
+    )
+
+
+def _arrays(values: dict[str, Any]) -> dict[str, Array]:
+    return {key: _build(Array, dtype=a[0], shape=a[1], stype=a[2], data=a[3]) for key, a in values.items()}
+
+
+def _copy(values: Any) -> dict[str, Any]:
+    return {key: value.copy() if isinstance(value, list) else value for key, value in values.items()}
+
+
+def _record(kind: Any, values: dict[str, Any]) -> Any:
+    record = _build(kind, **_BLANKS[kind])
+    vars(record)["_data"] = values
+    return record
+
+
+def _build(kind: Any, /, **fields: Any) -> Any:
+    """Skips the constructor: its checks passed when the original was made, and cost more than the delivery."""
+    made = object.__new__(kind)
+    vars(made).update(fields)
+    return made

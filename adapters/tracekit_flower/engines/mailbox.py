@@ -1,0 +1,123 @@
+"""The server's end of a Grid of our own: messages go in as jobs, and replies come out in the order asked for."""
+
+import math
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from tracekit.errors import ReplayError
+from tracekit_flower.engines import internals
+from tracekit_flower.engines.internals import Packed
+
+# Callers of `pull_messages` sleep between tries. Waiting a moment here saves them that when clients are quick.
+_PULL_SECONDS = 0.02
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A message on its way, as it was when it was pushed."""
+
+    message: Packed
+    node: int
+    kind: str
+    expires: float
+    cost: float = 1.0
+    alone: bool = False
+    reply: Message | None = None
+
+    def failure(self, code: int, reason: str) -> Message:
+        return internals.error_reply(internals.unpack(self.message), code, reason)
+
+
+class Mailbox(Grid):
+    """A thread-safe Grid. A subclass carries the jobs: it sets each one's `reply` and notifies `changed`."""
+
+    def __init__(self, nodes: int) -> None:
+        self.node_ids = range(internals.FIRST_NODE, internals.FIRST_NODE + nodes)
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
+        self._run = internals.new_run()
+        self._jobs: dict[str, Job] = {}
+        self._stopped: BaseException | None = None
+
+    @abstractmethod
+    def post(self, jobs: Sequence[Job], deadline: float) -> None:
+        """Set `jobs` going. Nobody waits for their replies after the time `deadline`."""
+
+    def cost(self, message: Message) -> float:
+        return 1.0
+
+    def stop(self, cause: BaseException | None = None) -> None:
+        """Raise `cause` in every thread that waits for a reply, now or later."""
+        with self.changed:
+            self._stopped = self._stopped or cause or ReplayError("The run has ended, and its nodes are gone.")
+            self.changed.notify_all()
+
+    def set_run(self, run: Any) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Any:
+        return self._run
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self.node_ids)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        jobs = self._accept(messages, math.inf)
+        with self.lock:
+            self._jobs.update(jobs)
+        return list(jobs)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        asked = list(message_ids)
+        with self.lock:
+            jobs = {key: self._jobs[key] for key in asked if key in self._jobs}
+            self._wait(jobs.values(), time.time() + _PULL_SECONDS)
+            return [job.reply for key, job in jobs.items() if job.reply is not None and self._jobs.pop(key, None)]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        deadline = math.inf if timeout is None else time.time() + timeout
+        jobs = self._accept(messages, deadline).values()
+        with self.lock:
+            self._wait(jobs, deadline)
+            return [job.reply for job in jobs if job.reply is not None]
+
+    def _accept(self, messages: Iterable[Message], deadline: float) -> dict[str, Job]:
+        if self._stopped:
+            raise self._stopped
+        jobs, seen = {}, dict[int, Any]()
+        for message in list(messages):  # The list keeps alive the records whose addresses `seen` holds.
+            key, about = internals.stamp(message), message.metadata
+            expires = about.created_at + about.ttl
+            job = jobs[key] = Job(internals.pack(message, seen), about.dst_node_id, about.message_type, expires)
+            if job.node in self.node_ids:
+                job.cost = self.cost(message)
+            else:
+                job.reply = job.failure(internals.UNREACHABLE, f"There is no node {job.node}.")
+        self.post([job for job in jobs.values() if job.reply is None], deadline)
+        return jobs
+
+    def _wait(self, jobs: Iterable[Job], deadline: float) -> None:
+        for job in jobs:
+            while job.reply is None:
+                if self._stopped:
+                    raise self._stopped
+                now = time.time()
+                if now >= job.expires:
+                    job.reply = job.failure(internals.EXPIRED, "The message expired before its node replied.")
+                elif now >= deadline:
+                    break
+                else:
+                    self.changed.wait(min(job.expires - now, deadline - now, threading.TIMEOUT_MAX))
