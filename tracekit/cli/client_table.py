@@ -1,0 +1,70 @@
+"""Clients side by side in the terminal, each with its label mix as a row of bars."""
+
+import math
+from string import ascii_letters
+
+from tracekit.cli.console import plain
+from tracekit.cli.drawing import bar, heading, line, table
+from tracekit.statistics.fleet import client_values
+from tracekit.statistics.grids import MixGrid, evenly_by_volume, mix_grid
+from tracekit.statistics.labels import Floats, Mixes, mixes_of
+from tracekit.trace import Trace
+from tracekit.wording import number, shortened
+
+_MIX_WIDTH = 26
+_COLUMNS = {"volume": "volume", "batch_size": "batch", "epochs": "epochs"}
+
+
+def print_clients(trace: Trace, most: int) -> None:
+    mixes = mixes_of(trace)
+    values = client_values(trace, mixes)
+    shown = evenly_by_volume(values["volume"], most)
+    if not len(shown):
+        return
+    sample = f"{len(shown):,} of {len(trace.clients):,} clients, from the largest to the smallest"
+    heading("Clients" if len(shown) == len(trace.clients) else sample)
+    names = _COLUMNS if mixes.skew is not None else _COLUMNS | {"distinct_labels": "labels"}
+    known = {name: title for name, title in names.items() if not all(map(math.isnan, values[name][shown]))}
+    header = ["client", *known.values()]
+    rows = [
+        [shortened(plain(trace.ids[i]), 13), *("?" if math.isnan(v := values[n][i]) else number(v) for n in known)]
+        for i in shown
+    ]
+    if mixes.skew is None:
+        table(header, rows)
+        return
+    grid = mix_grid(mixes, shown, _MIX_WIDTH)
+    cell = max(min(_MIX_WIDTH // len(grid.columns), 8), 1)
+    titles, legend = _titles(grid, cell)
+    for row, client, shares in zip(rows, shown, grid.shares, strict=True):
+        row += [_bars(shares, cell), _commonest(mixes, client)] if mixes.weights[client] else ["", ""]
+    top = mixes.ranked[0]
+    pooled = ["(pooled)", *[""] * len(known), _bars(grid.pooled, cell), _share(mixes.names[top], mixes.pooled[top])]
+    table([*header, titles, "commonest"], [*rows, pooled], text=(0, len(header)))
+    line(f"Bars are label shares, scaled to each row's largest; · is none. {legend}".strip(), "dim")
+
+
+def _bars(shares: Floats, cell: int) -> str:
+    marks = (bar(share / shares.max()) for share in shares)
+    return "".join((mark if mark == "·" else mark * max(cell - 1, 1)).ljust(cell) for mark in marks).rstrip()
+
+
+def _titles(grid: MixGrid, cell: int) -> tuple[str, str]:
+    """The line above the bars, and what is needed to read it."""
+    names = [plain(column[0]) for column in grid.columns]
+    if len(grid.columns[0]) > 1:
+        first, last = shortened(names[0], 6), shortened(plain(grid.columns[-1][-1]), 6)
+        return f"{first} … {last}", f"Each bar sums {len(grid.columns[0]):,} neighbouring labels."
+    if all(name.isascii() and 0 < len(name.strip()) == len(name) <= max(cell - 1, 1) for name in names):
+        return "".join(name.ljust(cell) for name in names).rstrip(), ""
+    keys = ascii_letters[: len(names)]
+    legend = ", ".join(f"{key}={shortened(name, 24)}" for key, name in zip(keys, names, strict=True))
+    return "".join(key.ljust(cell) for key in keys).rstrip(), f"Labels: {legend}."
+
+
+def _commonest(mixes: Mixes, client: int) -> str:
+    return _share(*max(mixes.of(client).items(), key=lambda entry: entry[1]))
+
+
+def _share(label: str, share: float) -> str:
+    return f"{shortened(plain(label), 7)} {f'{share:.0%}' if share >= 0.01 else '<1%':>4}"

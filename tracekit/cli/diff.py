@@ -1,0 +1,104 @@
+"""`tracekit diff`: what differs between two traces."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tracekit.cli.console import AsJson, out, plain, print_json
+from tracekit.cli.drawing import MOST_CURVES, heading, line, table
+from tracekit.cli.thresholds import split_threshold
+from tracekit.errors import TracekitError
+from tracekit.wording import listed, measured, number
+
+if TYPE_CHECKING:
+    from tracekit.comparison import CurveDiff, Diff
+
+
+def command(
+    a: Annotated[Path, typer.Argument(help="The reference trace.")],
+    b: Annotated[Path, typer.Argument(help="The trace to compare with it.")],
+    max_mse: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="METRIC=X",
+            help="Let this limit alone decide the exit status. X is in the unit that A keeps the metric in, squared: "
+            "one squared percentage point of an accuracy kept as a fraction is 0.0001. May be repeated.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two traces' clients, participation and curves.
+
+    Exits with 0 if they are the same, 1 if not, and 2 on trouble. Clocks, bytes and provenance are only shown.
+    """
+    from tracekit.cli.diff_tables import print_context, print_fleets, print_participation, print_verdict
+    from tracekit.comparison import diff
+
+    limits = [_limit(text) for text in max_mse or []]
+    found = diff(a, b)
+    gates = [found.gate(metric, limit) for metric, limit in limits]
+    passed = all(gate.passed for gate in gates) if gates else found.same
+    if as_json:
+        print_json({**found.to_dict(), "gates": [asdict(gate) for gate in gates], "passed": passed})
+    else:
+        out.print(f"A: {plain(a)}\nB: {plain(b)}", soft_wrap=True)
+        print_fleets(found)
+        print_participation(found)
+        print_curves(found, distances=True)
+        print_context(found)
+        print_verdict(found, gates)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _limit(text: str) -> tuple[str, float]:
+    metric, value = split_threshold("--max-mse", text)
+    try:
+        return metric, float(value)
+    except ValueError:
+        raise TracekitError(f"--max-mse needs a plain number after the =, such as 0.0001, not {value!r}.") from None
+
+
+def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), distances: bool = False) -> None:
+    """Print the curves' table. Where the MSE and the gap are no fidelity figure, they take `distances` to appear."""
+    if not (diff.metrics or diff.unpaired_metrics.a or diff.unpaired_metrics.b):
+        return
+    a, b = names
+    heading("Curves" if names == ("A", "B") else f"Curves (A is the {a}, B the {b})")
+    shown = dict(list(diff.metrics.items())[:MOST_CURVES])
+    distances = distances or not diff.caveat
+    if shown:
+        if diff.caveat:
+            line(f"Not a measure of fidelity: {diff.caveat}.", "yellow")
+        header = ["", *["MSE", "mean gap"] * distances, "best A", "best B", "last A", "last B"]
+        table(header, ([name, *_cells(curve, distances)] for name, curve in shown.items()))
+        if len(diff.metrics) > len(shown):
+            line(f"There are {len(diff.metrics) - len(shown):,} more; `tracekit diff --json` has them all.")
+        if distances:
+            points = ", for accuracies in percentage points (the MSE in squared points)"
+            line(f"The gap is B minus A{points * any(curve.unit for curve in shown.values())}.", "dim")
+        kept = next(
+            ((name, curve.mse) for name, curve in shown.items() if curve.unit == "fraction" and curve.mse), None
+        )
+        if distances and kept:
+            line(f"--max-mse and --json use the metric's own unit: {kept[1]:.4g} for {kept[0]}.", "dim")
+    notes: dict[str, list[str]] = {}
+    for name, curve in shown.items():
+        for note in curve.notes:
+            notes.setdefault(note, []).append(name)
+    for note, metrics in notes.items():
+        line(note if len(metrics) == len(shown) else f"{listed(metrics, 3)}: {note}")
+    for side, alone in (("A", diff.unpaired_metrics.a), ("B", diff.unpaired_metrics.b)):
+        if alone:
+            line(f"Only {side} has {listed(alone, 6)}.")
+
+
+def _cells(curve: "CurveDiff", distances: bool) -> list[str]:
+    values = [measured(value, curve.unit) for value in (curve.best.a, curve.best.b, curve.last.a, curve.last.b)]
+    if not distances:
+        return values
+    if curve.mse is None or curve.mean_gap is None:
+        return ["-", "-", *values]
+    scale = 100 if curve.unit == "fraction" else 1
+    return [number(curve.mse * scale**2), number(curve.mean_gap * scale, signed=True), *values]

@@ -1,0 +1,142 @@
+"""The parts of `tracekit show`'s output other than the table of clients."""
+
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from tracekit.cli.console import out, plain
+from tracekit.cli.drawing import MOST_CURVES, heading, line, sparkline, table
+from tracekit.statistics import Summary
+from tracekit.statistics.descriptions import describe_origins, describe_run, describe_size
+from tracekit.statistics.fleet import TITLES
+from tracekit.statistics.rounds import round_numbers, status_counts
+from tracekit.statistics.targets import Arrival
+from tracekit.trace import Trace
+from tracekit.wording import counted, duration, listed, measured, number, shortened
+
+
+def print_run(path: Path, summary: Summary) -> None:
+    out.print(plain(f"{path}: {describe_size(summary)}"), style="bold")
+    if summary.run["finished"] is False:
+        line("Unfinished: the run is still going, or was stopped. Every finished round is here.", "yellow")
+    table(["", ""], describe_run(summary).items(), text=(0, 1))
+
+
+def print_fleet(summary: Summary) -> None:
+    if not summary.clients:
+        return
+    heading("Fleet")
+    rows = [
+        [TITLES[name], *map(number, (s.min, s.median, s.mean, s.max)), number(summary.clients - s.known)]
+        for name, s in summary.values.items()
+        if name != "label_skew"
+    ]
+    header = ["", "min", "median", "mean", "max", "unknown"]
+    if rows:
+        width = len(header) - all(row[-1] == "0" for row in rows)
+        table(header[:width], (row[:width] for row in rows))
+    if summary.label_skew is not None:
+        known = summary.values["label_skew"].known
+        among = f" among the {counted(known, 'client')} with a known mix" * (known < summary.clients)
+        line(f"Label skew {summary.label_skew:.3f}{among} (0: all have one mix; near 1: none share a label).")
+    unknown = [TITLES[name] for name in ("batch_size", "epochs", "volume") if name not in summary.values]
+    if unknown := unknown + ["label counts"] * (summary.label_skew is None):
+        line(f"Unknown for every client: {', '.join(unknown)}.")
+    if summary.optimizers:
+        line(f"Optimizer: {listed([f'{name} ({count:,})' for name, count in summary.optimizers.items()], 4)}.")
+    for sentence in describe_origins(summary):
+        line(sentence)
+
+
+def print_rounds(summary: Summary) -> None:
+    costs, sentences = summary.costs, []
+    if summary.never_picked:
+        sentences.append(f"Never picked: {counted(summary.never_picked, 'client')}.")
+    if costs.seconds is not None:
+        sentences.append(f"Time: {duration(costs.seconds)}.")
+    if costs.simulated_seconds is not None:
+        sentences.append(f"Simulated time: {duration(costs.simulated_seconds)}.")
+    traffic = ((costs.bytes_down, "to clients"), (costs.bytes_up, "from clients"))
+    if known := [f"{decimal(size)} {way}" for size, way in traffic if size is not None]:
+        sentences.append(f"Traffic: {', '.join(known)}.")
+    if sentences or summary.participation:
+        heading("Rounds")
+    rows = []
+    for phase, turnout in summary.participation.items():
+        picked, seconds = turnout.per_round, turnout.seconds
+        rows.append(
+            [
+                phase,
+                number(picked.min) + f" to {number(picked.max)}" * (picked.min != picked.max),
+                ", ".join(f"{count:,} {status}" for status, count in turnout.statuses.items() if count),
+                f"{duration(seconds.median)}, {duration(seconds.max)}" if seconds else "-",
+            ]
+        )
+    if rows:
+        table(["", "clients a round", "outcomes", "compute: median, max"], rows, text=(0, 1, 2, 3))
+    for sentence in sentences:
+        line(sentence)
+
+
+def print_metrics(trace: Trace, summary: Summary) -> None:
+    aligned, shown = summary.alignment["values"], list(summary.metrics.items())[:MOST_CURVES]
+    if not shown and not aligned:
+        return
+    heading("Curves")
+    rows = [
+        [
+            f"{shortened(name, 60)} {'↑' if curve.higher_is_better else '↓'}",
+            sparkline(trace.curves[name].values.tolist()),
+            measured(curve.best, curve.unit),
+            number(curve.best_round),
+            measured(curve.last, curve.unit),
+        ]
+        for name, curve in shown
+    ]
+    if aligned:
+        rows.append(["update alignment", sparkline(aligned), "", "", number(aligned[-1])])
+    table(["", "", "best", "in round", "last"], rows)
+    if len(summary.metrics) > len(shown):
+        line(f"There are {len(summary.metrics) - len(shown):,} more; --json has them all.")
+    for name, curve in shown:
+        if curve.not_finite:
+            line(
+                f"{name} is NaN or infinite (!) in {curve.not_finite:,} of {counted(curve.rounds, 'round')}.", "yellow"
+            )
+    if aligned:
+        line(f"Alignment averages {number(sum(aligned) / len(aligned))}: 1 for unrelated updates, K if K agree.", "dim")
+    for arrival in summary.targets:
+        line(_arrival(arrival, summary), "bold")
+
+
+def _arrival(arrival: Arrival, summary: Summary) -> str:
+    curve = summary.metrics[arrival.metric]
+    target = f"{arrival.metric} {'≥' if curve.higher_is_better else '≤'} {measured(arrival.target, curve.unit)}"
+    if arrival.round is None:
+        return f"{target}: not reached."
+    times = ((arrival.seconds, ""), (arrival.simulated_seconds, " simulated"))
+    after = " and ".join(f"{duration(seconds)}{clock}" for seconds, clock in times if seconds is not None)
+    return f"{target}: reached in round {arrival.round}{f', after {after}' if after else ''}."
+
+
+def print_each_round(trace: Trace, summary: Summary) -> None:
+    if not len(trace.rounds):
+        return
+    numbers, counts = round_numbers(trace).tolist(), status_counts(trace, "train")
+    columns = {"round": [number(n) for n in numbers]}
+    if counts.any():
+        columns["picked"] = [number(n) for n in counts.sum(axis=1).tolist()]
+        columns["failed"] = [number(n) for n in counts[:, 1:].sum(axis=1).tolist()]
+    for title, field in (("seconds", "seconds"), ("simulated", "simulated_seconds")):
+        if (column := trace.round_table.numbers(field)).mask.any():
+            columns[title] = [number(value) for value in column.read()]
+    if aligned := dict(zip(summary.alignment["rounds"], summary.alignment["values"], strict=True)):
+        columns["alignment"] = [number(aligned.get(n)) for n in numbers]
+    for name, curve in summary.metrics.items():
+        title = shortened(name, 24)
+        if sum(max(len(other), 6) + 2 for other in [*columns, title]) > out.width:
+            break
+        values = dict(zip(*(part.tolist() for part in trace.curves[name]), strict=True))
+        columns[title] = [measured(values.get(n), curve.unit) for n in numbers]
+    heading("Each round")
+    table(list(columns), zip(*columns.values(), strict=True), text=())

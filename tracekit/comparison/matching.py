@@ -1,0 +1,95 @@
+"""Pairs up the rows of two columns and finds those that differ, whatever the order of rows and of keys."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracekit.columns import Column, Ints, Lists, Maps, Mask, Numbers, Ragged, Table, Text, expect
+
+
+class Entries(NamedTuple):
+    """Entries of paired mappings: the pair that each is in, and its key as a position in `names`."""
+
+    pairs: Ints
+    keys: Ints
+    names: Sequence[str]
+
+
+def match(a: Ints, b: Ints) -> tuple[Ints, Ints]:
+    """The positions in `a` and in `b` of the keys that both have. Neither may have a key twice."""
+    if np.array_equal(a, b):
+        return (np.arange(len(a)),) * 2
+    _, in_a, in_b = np.intersect1d(a, b, assume_unique=True, return_indices=True)
+    return in_a, in_b
+
+
+def others(length: int, taken: Ints) -> Ints:
+    """The positions below `length` that are not `taken`."""
+    free = np.ones(length, bool)
+    free[taken] = False
+    return np.flatnonzero(free)
+
+
+def common_codes(a: Text, b: Text) -> tuple[Ints, Ints, Sequence[str]]:
+    """Both columns as positions in one list of names, and that list."""
+    names = list(dict.fromkeys([*a.names, *b.names]))
+    return a.positions_in(names), b.positions_in(names), names
+
+
+def unequal(a: Column, rows_a: Ints, b: Column, rows_b: Ints, *, counts: bool = False) -> Mask:
+    """For each pair of rows, whether they differ. NaN equals NaN; with `counts`, a key of 0 equals an absent one."""
+    known_a, known_b = a.mask[rows_a], b.mask[rows_b]
+    result, both = known_a != known_b, known_a & known_b
+    if both.any():
+        result[both] = _unequal_values(a, rows_a[both], b, rows_b[both], counts)
+    return result
+
+
+def _unequal_values(a: Column, rows_a: Ints, b: Column, rows_b: Ints, counts: bool) -> Mask:
+    if isinstance(a, Numbers):
+        x, y = a.values[rows_a], expect(b, Numbers).values[rows_b]
+        return (x != y) & ~(np.isnan(x) & np.isnan(y))
+    if isinstance(a, Text):
+        x, y, _ = common_codes(a, expect(b, Text))
+        return x[rows_a] != y[rows_b]
+    result = np.zeros(len(rows_a), bool)
+    if isinstance(a, Maps):
+        result[unequal_entries(a, rows_a, expect(b, Maps), rows_b, counts=counts).pairs] = True
+    elif isinstance(a, Lists):
+        b = expect(b, Lists)
+        result = np.diff(a.offsets)[rows_a] != np.diff(b.offsets)[rows_b]
+        alike = np.flatnonzero(~result)
+        (pairs, items_a), (_, items_b) = _entries(a, rows_a[alike]), _entries(b, rows_b[alike])
+        result[alike[pairs[unequal(a.items, items_a, b.items, items_b)]]] = True
+    else:
+        columns_a, columns_b = expect(a, Table).columns, expect(b, Table).columns
+        for name in columns_a.keys() & columns_b.keys():
+            result |= unequal(columns_a[name], rows_a, columns_b[name], rows_b)
+    return result
+
+
+def unequal_entries(a: Maps, rows_a: Ints, b: Maps, rows_b: Ints, *, counts: bool = False) -> Entries:
+    """The keys that only one of a pair of mappings has, or under which the two have different values."""
+    codes_a, codes_b, names = common_codes(a.keys, b.keys)
+    width = max(len(names), 1)
+
+    def keyed(column: Maps, rows: Ints, codes: Ints) -> tuple[Ints, Ints]:
+        pairs, entries = _entries(column, rows)
+        if counts and not (kept := expect(column.values, Numbers).values[entries] != 0).all():
+            pairs, entries = pairs[kept], entries[kept]
+        return pairs * width + codes[entries], entries
+
+    (keys_a, entries_a), (keys_b, entries_b) = keyed(a, rows_a, codes_a), keyed(b, rows_b, codes_b)
+    in_a, in_b = match(keys_a, keys_b)
+    equal = in_a[~unequal(a.values, entries_a[in_a], b.values, entries_b[in_b])]
+    keys = np.concatenate([keys_a[others(len(keys_a), equal)], keys_b[others(len(keys_b), in_b)]])
+    return Entries(keys // width, keys % width, names)
+
+
+def _entries(column: Ragged, rows: Ints) -> tuple[Ints, Ints]:
+    """For every entry of `rows`: the position of its row in `rows`, and its own position in the column."""
+    starts = column.offsets[rows].astype(np.int64)
+    lengths = column.offsets[rows + 1].astype(np.int64) - starts
+    pairs = np.repeat(np.arange(len(rows)), lengths)
+    return pairs, np.arange(len(pairs)) + (starts - np.cumsum(lengths) + lengths)[pairs]
