@@ -1,7 +1,11 @@
 """What goes into training and evaluation, and what comes out."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -16,7 +20,7 @@ DATA_NAMES = ("cifar10", "cifar100", "fashion-mnist", "mnist", "synthetic")
 
 @dataclass(frozen=True)
 class Setup:
-    """The data, model and device of a run."""
+    """The data, model and device of a run. `data` becomes one of `DATA_NAMES` or, if it exists, an absolute path."""
 
     data: str
     model: str
@@ -27,6 +31,24 @@ class Setup:
     def __post_init__(self) -> None:
         if self.model not in MODELS:
             raise TracekitError(f"There is no model {self.model!r}. Use --model {' or '.join(MODELS)}.")
+        object.__setattr__(self, "data", _resolved(os.fspath(self.data)))
+
+    @cached_property
+    def changed_at(self) -> int:
+        """When the data's files last changed. Workers outlive a replay, and must not train on what they read before."""
+        path = Path(self.data)
+        files = [path, *path.rglob("*")] if path.is_absolute() else []
+        return max((file.stat().st_ctime_ns for file in files if os.path.exists(file)), default=0)  # noqa: PTH110
+
+
+def _resolved(data: str) -> str:
+    spelling = re.sub("[-_ ]", "", data.lower())
+    names = {name.replace("-", ""): name for name in DATA_NAMES}
+    if data in DATA_NAMES:
+        return data
+    path = Path(os.path.expanduser(data))  # noqa: PTH111  (pathlib's raises on an unknown user)
+    # Absolute, because a deployment's processes have working directories of their own.
+    return str(path.absolute()) if data and os.path.exists(path) else names.get(spelling, data)  # noqa: PTH110
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,30 +1,86 @@
 """From `--data` to a data set."""
 
-import gzip
+import zlib
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
 from tracekit.errors import TracekitError
-from tracekit_torch.data.pictures import for_cnn, for_mlp
-from tracekit_torch.data.splits import Data, Split
+from tracekit_torch.data.arrays import tidy
+from tracekit_torch.data.downloads import download
+from tracekit_torch.data.idx import idx_files, read_idx
+from tracekit_torch.data.npz import read_npz
+from tracekit_torch.data.pictures import SIDE, for_cnn, for_mlp, resized
+from tracekit_torch.data.splits import Data, Source, Split
 from tracekit_torch.data.synthetic import synthetic_data
-from tracekit_torch.jobs import Setup
+from tracekit_torch.jobs import DATA_NAMES, Array, Setup
+
+DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+_FASHION_CHECKSUM = 0xC9293D1E
+_FASHION_CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
 
 
-@lru_cache(4)
 def load_data(setup: Setup) -> Data:
-    if setup.data == "synthetic":
-        return synthetic_data(setup.model, setup.synthetic)
-    if "fashion-mnist" not in setup.data:
-        raise TracekitError(f"There is no data set {setup.data!r}.")
+    """The setup's data, read once a process for as long as its files stay the same."""
+    return _load(setup.data, setup.model, setup.synthetic, setup.changed_at)
 
-    def split(name: str) -> Split:
-        stem = f"/usr/share/datasets/fashion-mnist/{name}"
-        with gzip.open(f"{stem}-images-idx3-ubyte.gz") as images, gzip.open(f"{stem}-labels-idx1-ubyte.gz") as labels:
-            x = np.frombuffer(images.read(), np.uint8, offset=16).reshape(-1, 1, 28, 28)
-            y = np.frombuffer(labels.read(), np.uint8, offset=8).astype(np.int64)
-        return Split(y, for_mlp(x).__getitem__ if setup.model == "mlp" else lambda indices: for_cnn(x[indices]))
 
-    names = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
-    return Data("fashion-mnist", tuple(names.split(",")), split("train"), split("t10k"), 10_000)
+@lru_cache(2)
+def _load(data: str, model: str, needs: tuple[tuple[str, int, int], ...], changed_at: int) -> Data:
+    if data == "synthetic":
+        return synthetic_data(model, needs)
+    try:
+        source, classes = tidy(_read(data))
+    except (OSError, ValueError) as error:
+        raise TracekitError(f"Cannot train on {data}: {error}.") from error
+    if model == "cnn" and source.x_train.ndim == 2:
+        raise TracekitError(f"{data} holds feature vectors, and the CNN needs pictures. Use --model mlp.")
+    checksum = _checksum(source)
+    if checksum == _FASHION_CHECKSUM and classes == tuple("0123456789"):
+        name, classes = "fashion-mnist", _FASHION_CLASSES
+    else:
+        name = data if data in DATA_NAMES else f"custom-{checksum:08x}"
+    train, test = _split(source.x_train, source.y_train, model), _split(source.x_test, source.y_test, model)
+    return Data(name, classes, train, test, len(test.targets))
+
+
+def _read(data: str) -> Source:
+    if data == "fashion-mnist" and (files := idx_files(DEBIAN_FASHION)):
+        return read_idx(files)
+    if data in DATA_NAMES:
+        return download(data)
+    path = Path(data)
+    if not data or not path.exists():
+        if data.startswith("custom-"):
+            raise TracekitError(f"{data} stands for data from a file or folder. Say where it is with --data PATH.")
+        raise TracekitError(
+            f"There is no data set, file or folder {data!r}. --data takes {', '.join(DATA_NAMES)}, "
+            "an .npz file, or a folder of idx files or of pictures by class."
+        )
+    if not path.is_dir():
+        return read_npz(path)
+    if files := idx_files(path):
+        return read_idx(files)
+    from tracekit_torch.data.images import read_images
+
+    return read_images(path)
+
+
+def _checksum(source: Source) -> int:
+    checksum = 0
+    for array in source:
+        for start in range(0, len(array), 1024):
+            checksum = zlib.crc32(np.ascontiguousarray(array[start : start + 1024]).data, checksum)
+    return checksum
+
+
+def _split(samples: Array, targets: Array, model: str) -> Split:
+    if model == "mlp":
+        return Split(targets, (samples if samples.ndim == 2 else for_mlp(samples)).__getitem__)
+    # Small pictures are widened a job at a time, which keeps Fashion-MNIST at a quarter of the size.
+    pictures = resized(samples, SIDE) if samples[0, 0].size > SIDE**2 else samples
+    return Split(targets, lambda indices: for_cnn(pictures[indices]))

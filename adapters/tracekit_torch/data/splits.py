@@ -17,6 +17,14 @@ class Source(NamedTuple):
     x_test: Array
     y_test: Array
 
+    @classmethod
+    def held_out(cls, samples: Array, labels: Array) -> "Source":
+        """For data with no test split: every fifth sample of each class becomes one."""
+        order = np.argsort(labels, kind="stable")
+        test = np.zeros(len(labels), bool)
+        test[order] = (np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])) % 5 == 4
+        return cls(samples[~test], labels[~test], samples[test], labels[test])
+
 
 @dataclass(frozen=True, eq=False)
 class Split:

@@ -1,44 +1,62 @@
-"""The CNN's passes."""
+"""The CNN's passes, from the augmentation to the loss."""
 
 import numpy as np
 
 from tracekit_torch.batches import MARGIN
-from tracekit_torch.data.pictures import as_floats
+from tracekit_torch.data.pictures import SIDE
 from tracekit_torch.jobs import Array
+from tracekit_torch.kernels.convolution import Convolution
+from tracekit_torch.kernels.dense import Dense
 from tracekit_torch.kernels.parameters import Parameters
+
+_REFLECTED = np.pad(np.arange(SIDE), MARGIN, "reflect")
+_SPANS = np.lib.stride_tricks.sliding_window_view(_REFLECTED, SIDE)
+_COLUMNS = np.stack([_SPANS, _SPANS[:, ::-1]], axis=1)
+"""The columns of a crop, by its left edge and whether it is flipped."""
 
 
 class Cnn:
+    largest_batch = 32
+
     def __init__(self, parameters: Parameters, gradient: Parameters, size: int) -> None:
-        self._parameters, self._gradient = parameters, gradient
+        layers, gradients = list(parameters.layers.values()), list(gradient.layers.values())
+        self._pictures = np.empty((SIDE, 3, SIDE, size), np.float32)
+        self._first = Convolution(layers[0], gradients[0], self._pictures)
+        self._second = Convolution(layers[1], gradients[1], self._first.outputs)
+        self._dense = Dense(layers[2:], gradients[2:], size)
+        self._dense_weight = layers[2][:, :-1]
+        self._features = np.ones((layers[2].shape[1], size), np.float32)
+        self._maps = self._second.outputs.transpose(1, 2, 0, 3)
 
     @staticmethod
     def prepare(samples: Array) -> Array:
-        return np.pad(samples, ((0, 0), (0, 0), (MARGIN, MARGIN), (MARGIN, MARGIN)), "reflect")
-
-    def _run(self, pictures):
-        import torch
-        import torch.nn.functional as F
-
-        torch.set_num_threads(1)
-        w = {k: torch.from_numpy(v).requires_grad_() for k, v in self._parameters.weights().items()}
-        x = torch.from_numpy(as_floats(pictures))
-        for name in ("conv1", "conv2"):
-            x = F.max_pool2d(F.conv2d(x, w[f"{name}.weight"], w[f"{name}.bias"]), 2).relu()
-        x = x.flatten(1)
-        for name in ("fc1", "fc2", "fc3"):
-            x = F.linear(x.relu(), w[f"{name}.weight"], w[f"{name}.bias"])
-        return w, x
+        """(samples, width, height with its margins, channels), in which a column of any crop is one run of bytes."""
+        prepared = np.empty((len(samples), SIDE, len(_REFLECTED), 3), np.uint8)
+        for channel in range(3):
+            prepared[..., channel] = samples[:, channel].take(_REFLECTED, 1).swapaxes(1, 2)
+        return prepared
 
     def forward(self, prepared: Array) -> Array:
-        return self._run(prepared[..., MARGIN:-MARGIN, MARGIN:-MARGIN])[1].detach().numpy().T.copy()
+        return self._dense.forward(self._convolve(prepared[:, :, MARGIN:-MARGIN].swapaxes(0, 1)))
 
-    def backward(self, prepared: Array, rows: Array, crops: Array, targets: Array) -> Array:
-        import torch
+    def backward(self, prepared: Array, rows: Array, crops: Array | None, targets: Array) -> Array:
+        assert crops is not None
+        top, left, flipped = crops.T
+        runs = np.ndarray((len(prepared), SIDE, 2 * MARGIN + 1), f"V{3 * SIDE}", prepared, 0, prepared.strides[:3])
+        cropped = (
+            np.ascontiguousarray(runs[rows, _COLUMNS[left, flipped].T, top]).view(np.uint8).reshape(SIDE, -1, SIDE, 3)
+        )
+        losses, delta = self._dense.backward(self._convolve(cropped), targets)
+        delta = np.dot(self._dense_weight.T, delta).reshape(self._maps.shape)
+        self._second.backward(delta.transpose(2, 0, 1, 3))
+        self._first.backward(self._second.input_gradient())
+        return losses
 
-        cut = [prepared[i, :, t : t + 32, u : u + 32][..., :: 1 - 2 * f] for i, (t, u, f) in zip(rows, crops)]
-        w, logits = self._run(np.stack(cut))
-        losses = torch.nn.functional.cross_entropy(logits, torch.from_numpy(targets), reduction="none")
-        losses.mean().backward()
-        self._gradient.load({k: v.grad.numpy() for k, v in w.items()})
-        return losses.detach().numpy()
+    def _convolve(self, pictures: Array) -> Array:
+        """The dense layers' inputs, from pictures as (width, samples, height, channels)."""
+        self._pictures[...] = pictures.transpose(0, 3, 2, 1)
+        self._pictures /= 255
+        self._first.forward()
+        self._second.forward()
+        self._features[:-1].reshape(self._maps.shape)[...] = self._maps
+        return self._features
