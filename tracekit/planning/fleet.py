@@ -1,0 +1,162 @@
+"""A trace's clients as arrays, with one row for each profile that a client has over the rounds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from tracekit.columns import Ints, Numbers, Table, Text, expect
+from tracekit.encoding import offsets_of
+from tracekit.errors import InvalidTraceError, TracekitError
+from tracekit.planning.labels import label_order
+from tracekit.planning.rounding import Floats, row_sums
+from tracekit.seeds import derive_seed
+from tracekit.trace import Trace
+
+_FIELDS = ("batch_size", "epochs", "accumulation", "volume", "eval_volume", "distinct_labels")
+
+
+@dataclass(frozen=True, eq=False)
+class Roster:
+    """Which row holds for which client and when. Rows are sorted by id, so the trace's order cannot sway a plan."""
+
+    ids: Sequence[str]
+    rank: Ints
+    """Each client's place among the sorted ids."""
+    owner: Ints
+    """Each row's client, as a rank."""
+    since: Ints
+    """Each row's first round."""
+
+    @cached_property
+    def _keys(self) -> tuple[Ints, Ints]:
+        starts, steps = np.unique(self.since, return_inverse=True)
+        return starts, self.owner * len(starts) + steps
+
+    def rows(self, clients: Any, rounds: Any) -> Any:
+        """The row in force for each client in each round."""
+        starts, keys = self._keys
+        return np.searchsorted(keys, self.rank[clients] * len(starts) + np.searchsorted(starts, rounds, "right")) - 1
+
+    def clients_among(self, rows: Any) -> int:
+        """How many clients these rows belong to."""
+        return len(np.unique(self.owner[rows]))
+
+
+@dataclass(frozen=True, eq=False)
+class Fleet:
+    """What the trace says, with NaN for unknown values."""
+
+    roster: Roster
+    labels: Sequence[str]
+    values: Mapping[str, Floats]
+    """Profile fields; `held`, the share of the run for which a row holds; and the flags `suppressed` and `inexact`."""
+    counts: csr_array
+    eval_counts: csr_array
+
+    def mean(self, values: Floats) -> float | None:
+        """The mean over clients and rounds of the values that are known."""
+        known = ~np.isnan(values)
+        return float(np.average(values[known], weights=self.values["held"][known])) if known.any() else None
+
+
+def read_fleet(trace: Trace) -> Fleet:
+    """The clients of `trace`, with their changes."""
+    ids, changes = trace.ids, trace.client_table.table("changes")
+    if not ids:
+        raise TracekitError("The trace has no clients, so there is nothing to plan.")
+    if len(set(ids)) < len(ids):
+        raise InvalidTraceError("Two clients of the trace have the same id. `tracekit validate` lists them.")
+    tables = (trace.client_table, changes)
+    clients = np.concatenate([np.arange(len(ids)), trace.client_table.lists("changes").owners])
+    since = np.concatenate([np.zeros(len(ids), np.int64), changes.numbers("round").values.astype(np.int64)])
+    roster, order = _sorted(ids, clients, since)
+    values = {name: np.concatenate([table.numbers(name).floats() for table in tables])[order] for name in _FIELDS}
+    labels = _labels(tables)
+    counts = {}
+    for field, volume in (("label_counts", "volume"), ("eval_label_counts", "eval_volume")):
+        counts[field] = _matrix(tables, field, labels)[order]
+        counted = np.concatenate([table.columns[field].mask for table in tables])[order]
+        values[volume] = np.where(np.isnan(values[volume]) & counted, row_sums(counts[field]), values[volume])
+    origins = np.concatenate([_origins(table) for table in tables])[order]
+    floors = np.concatenate([table.columns["min_count"].mask for table in tables])[order]
+    values["inexact"] = (origins > 0) * 1.0
+    values["suppressed"] = ((origins == 1) | (floors & (origins == 0))) * 1.0
+    last = max(1, int(since.max()), int(trace.round_table.numbers("round").values.max(initial=0)))
+    values["held"] = _held(roster, last)
+    return Fleet(roster, labels, values, counts["label_counts"], counts["eval_label_counts"])
+
+
+def resample(fleet: Fleet, size: int, seed: int) -> tuple[Fleet, Ints]:
+    """A fleet of `size` whole clients, and the client that each one copies. All are copied about equally often."""
+    roster = fleet.roster
+    copies, extra = divmod(size, len(roster.ids))
+    lucky = np.random.default_rng(derive_seed(seed, "clients")).permutation(len(roster.ids))[roster.rank] < extra
+    sources = np.repeat(np.arange(len(roster.ids)), copies + lucky)
+    mark = "#"
+    while any(mark in name for name in roster.ids):
+        mark += "#"
+    numbers = (np.arange(size) - np.searchsorted(sources, sources)).tolist()
+    names = (roster.ids[source] for source in sources.tolist())
+    ids = [f"{name}{mark}{number + 1}" if number else name for name, number in zip(names, numbers, strict=True)]
+    clients, rows = matches(roster.owner, roster.rank[sources])
+    drawn, order = _sorted(ids, clients, roster.since[rows])
+    rows = rows[order]
+    values = {name: column[rows] for name, column in fleet.values.items()}
+    counts, eval_counts = fleet.counts[rows], fleet.eval_counts[rows]
+    return replace(fleet, roster=drawn, values=values, counts=counts, eval_counts=eval_counts), sources
+
+
+def matches(keys: Ints, wanted: Ints) -> tuple[Ints, Ints]:
+    """Every pair of a position in `wanted` and a position in the sorted `keys` that hold the same value."""
+    starts = np.searchsorted(keys, wanted)
+    lengths = np.searchsorted(keys, wanted, "right") - starts
+    which = np.repeat(np.arange(len(wanted)), lengths)
+    return which, starts[which] + np.arange(len(which)) - offsets_of(lengths)[which]
+
+
+def _sorted(ids: Sequence[str], clients: Ints, since: Ints) -> tuple[Roster, Ints]:
+    rank = np.argsort(sorted(range(len(ids)), key=ids.__getitem__))
+    order = np.lexsort((since, rank[clients]))
+    return Roster(ids, rank, rank[clients][order], since[order]), order
+
+
+def _held(roster: Roster, last: int) -> Floats:
+    starts = np.maximum(roster.since, 1).astype(np.float64)
+    ends = np.where(np.diff(roster.owner, append=-1) == 0, np.roll(starts, -1), last + 1.0)
+    # A profile that was replaced before round 1 still counts where nothing else is known.
+    return np.maximum((ends - starts) / last, 1e-15)
+
+
+def _entries(table: Table, field: str) -> tuple[Ints, Text, Ints]:
+    column = table.maps(field)
+    values = expect(column.values, Numbers).values
+    kept = (values > 0) & column.mask[column.owners]
+    return column.owners[kept], Text(column.keys.codes[kept], column.keys.names), values[kept].astype(np.int64)
+
+
+def _labels(tables: Sequence[Table]) -> list[str]:
+    keys = [_entries(table, field)[1] for table in tables for field in ("label_counts", "eval_label_counts")]
+    return label_order({text.names[code] for text in keys for code in np.flatnonzero(np.bincount(text.codes))})
+
+
+def _matrix(tables: Sequence[Table], field: str, labels: Sequence[str]) -> csr_array:
+    parts, height = [], 0
+    for table in tables:
+        rows, keys, values = _entries(table, field)
+        parts.append((rows + height, keys.positions_in(labels), values))
+        height += len(table)
+    rows, columns, values = (np.concatenate(part) for part in zip(*parts, strict=True))
+    return csr_array((values, (rows, columns)), shape=(height, len(labels)))
+
+
+def _origins(table: Table) -> Ints:
+    """For each row's label counts: 0 if they are exact, 1 if suppressed, and more if noised or partial."""
+    origins, found = table.maps("origins"), np.zeros(len(table), np.int64)
+    about = origins.keys.equals("label_counts")
+    kinds = expect(origins.values, Text).positions_in(["suppressed", "noised", "partial"])
+    found[origins.owners[about]] = kinds[about] + 1
+    return found

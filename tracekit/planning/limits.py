@@ -1,0 +1,28 @@
+"""The numbers that a caller may pass, and what to say about those that it may not."""
+
+import math
+from numbers import Integral, Real
+
+from tracekit.errors import TracekitError
+
+MAX_CLIENTS = 10_000_000
+MAX_ROUNDS = 10_000_000
+MAX_SAMPLES = 10**12
+MAX_INTEGER = 2**63 - 1
+
+
+def check_whole(flag: str, value: int | None, least: int = 1, most: int = MAX_INTEGER) -> None:
+    """Refuse `value` unless it is missing or a whole number in the range."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise TracekitError(f"{flag} must be a whole number, {least} or more, not {value!r}.")
+    if value > most:
+        raise TracekitError(f"{flag} can be at most {most:,}, not {value:,}.")
+
+
+def check_positive(flag: str, value: float | None, most: float = math.inf) -> None:
+    """Refuse `value` unless it is missing or a finite number above 0 and up to `most`."""
+    if value is not None and not (isinstance(value, Real) and math.isfinite(value) and 0 < value <= most):
+        bound = "" if most == math.inf else f" and at most {most:g}"
+        raise TracekitError(f"{flag} must be a number above 0{bound}, not {value!r}.")

@@ -1,0 +1,223 @@
+"""`plan`: puts the factors together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracekit.columns import Ints, Text
+from tracekit.errors import TracekitError
+from tracekit.files import PathLike
+from tracekit.planning import amounts, limits, participation
+from tracekit.planning.factors import FACTORS, Names, available_factors, choose_factors, knows
+from tracekit.planning.fleet import Fleet, read_fleet, resample
+from tracekit.planning.labels import LabelMap
+from tracekit.planning.mixes import evaluation_counts, training_mixes
+from tracekit.planning.participation import Schedule
+from tracekit.planning.plans import PHASES, Plan
+from tracekit.planning.rounding import row_sums
+from tracekit.planning.shares import lay_out
+from tracekit.planning.speeds import training_work
+from tracekit.planning.supply import Classes, find_supply
+from tracekit.planning.timing import Clock, evaluation_work, read_speeds, server_times
+from tracekit.storage import as_trace, fingerprint
+from tracekit.trace import Trace
+
+
+def plan(
+    trace: Trace | PathLike,
+    *,
+    only: Names = None,
+    exclude: Names = None,
+    rounds: int | None = None,
+    seed: int | None = None,
+    fraction: float | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    scale: float = 1.0,
+    labels: str | None = None,
+    label_map: LabelMap = None,
+    clients: int | None = None,
+    deadline: float | None = None,
+    classes: Classes | None = None,
+    timing_from: Trace | PathLike | None = None,
+) -> Plan:
+    """Decide what each client does in each round of a replay of `trace`.
+
+    Parameters
+    ----------
+    only, exclude
+        Factors, as a sequence or a comma-separated string; also "all" or "none". By default, all that the trace has.
+    rounds
+        By default, up to the trace's last round. Past that, the recorded schedule starts over.
+    seed
+        Of samples and client sampling. The default is fixed, but never the trace's own.
+    fraction, batch_size, epochs
+        Fixed values that take the place of the factors participation, batch-size and epochs.
+    scale
+        Multiplies every client's volume.
+    labels
+        "exact", or "distinct" for the thesis's Algorithm 1. By default, the best that is known of each client.
+    label_map
+        Classes for the trace's labels: a mapping, "cat=3,dog=5", or "order".
+    clients
+        The size of a fleet to draw from the recorded one.
+    deadline
+        Simulated seconds after which the server stops waiting for a client.
+    classes
+        The data set's samples by class name, for training and for evaluation. By default it is made to measure.
+    timing_from
+        Another trace, from whose clients of the same ids the speeds are taken.
+
+    Examples
+    --------
+    >>> fleet = Trace([{"id": "a", "label_counts": {"cat": 6}}, {"id": "b", "label_counts": {"dog": 2}}])
+    >>> [client.label_counts for client in plan(fleet, only="labels").to_trace().clients]
+    [{'cat': 4}, {'dog': 4}]
+    """
+    limits.check_whole("--rounds", rounds, 0, limits.MAX_ROUNDS)
+    limits.check_whole("--seed", seed, 0)
+    limits.check_whole("--batch-size", batch_size, most=limits.MAX_SAMPLES)
+    limits.check_whole("--epochs", epochs, most=limits.MAX_SAMPLES)
+    limits.check_whole("--clients", clients, most=limits.MAX_CLIENTS)
+    limits.check_positive("--fraction", fraction, 1)
+    limits.check_positive("--scale", scale)
+    limits.check_positive("--deadline", deadline)
+    trace = as_trace(trace)
+    timed = trace if timing_from is None else as_trace(timing_from)
+    fixed = {"batch-size": batch_size, "epochs": epochs, "participation": fraction}
+    factors, notes = _factors(trace, timed, only, exclude, [name for name in fixed if fixed[name] is not None])
+    _require("timing", factors, {"--deadline": deadline, "timing_from": timing_from})
+    mode = _label_mode(trace, factors, labels)
+    seed = int(trace.run.seed == 0) if seed is None else int(seed)
+
+    fleet = recorded = read_fleet(trace)
+    sources: Ints = np.arange(len(trace.ids))
+    if clients is not None:
+        fleet, sources = resample(recorded, clients, seed)
+        notes.append(f"The fleet is {clients:,} whole clients drawn from the trace's {len(trace.ids):,}.")
+    schedule, rounds = _schedule(trace, fleet, sources, rounds, fraction, seed, on="participation" in factors)
+    supply, mapped = find_supply(fleet, classes, label_map)
+    notes += mapped + schedule.notes(rounds)
+
+    values, common = (
+        fleet.values,
+        amounts.common_volume(fleet, sum(classes[0].values()) if classes else amounts.SAMPLES),
+    )
+    sizes = amounts.volumes(fleet, values["volume"], common, scale, on="volume" in factors)
+    batch, passes = batch_size or amounts.common_batch_size(fleet), epochs or amounts.common_epochs(fleet)
+    for factor, field, what, instead in (
+        ("batch-size", "batch_size", "batch sizes", f"{batch:,}"),
+        ("epochs", "epochs", "epochs", f"{passes:,}"),
+        ("volume", "volume", "volumes", f"{max(common * scale, common > 0):,.0f} samples"),
+    ):
+        unknown = np.isnan(values[field])
+        if factor in factors or (unknown.all() and fixed.get(factor) is None):
+            notes += amounts.unknown_note(fleet, unknown, what, instead)
+    if "batch-size" in factors and (values["accumulation"] > 1).any():
+        notes.append("Some clients accumulate gradients. Their batch sizes are replayed, but the accumulation is not.")
+    mixes, mixed = training_mixes(fleet, sizes, supply, mode, seed)
+    train = mixes.counts(sizes, fleet.roster.owner, seed)
+    evaluate = evaluation_counts(
+        fleet, mixes, train, supply, scale, seed, volume="volume" in factors, exact=mode == "exact"
+    )
+
+    # Samples are dealt in the order in which clients first train. A run's trace knows nothing of those that never did,
+    # and its seed could not reproduce it if they came before the others.
+    first_rounds = schedule.first_rounds(rounds)
+    places = np.argsort(np.argsort(first_rounds[schedule.by_id], kind="stable"))[fleet.roster.owner]
+    shares = lay_out(train, places)
+    result = Plan(
+        factors=factors,
+        seed=seed,
+        rounds=rounds,
+        notes=(*notes, *mixed, *supply.reuse_note(shares.totals)),
+        parent=fingerprint(trace),
+        roster=fleet.roster,
+        supply=supply,
+        batch_sizes=amounts.own_or(batch, values["batch_size"], on="batch-size" in factors),
+        epochs=amounts.own_or(passes, values["epochs"], on="epochs" in factors),
+        train=shares,
+        evaluate=lay_out(evaluate, places),
+        evaluation_recorded=knows(trace, "eval_volume", "eval_label_counts"),
+        schedule=schedule,
+        clock=None,
+    )
+    if "timing" not in factors:
+        return result
+    if timed is not trace:
+        recorded, sources = read_fleet(timed), Text.of(trace.ids).positions_in(timed.ids)[sources]
+    return _with_clock(result, timed, recorded, sources, common, first_rounds, deadline, own_rounds=timed is trace)
+
+
+def _factors(
+    trace: Trace, timed: Trace, only: Names, exclude: Names, fixed: Sequence[str]
+) -> tuple[tuple[str, ...], list[str]]:
+    available = set(available_factors(trace))
+    if timed is not trace:
+        if "timing" not in available_factors(timed):
+            raise TracekitError("The trace given as timing_from has no clients' training times.")
+        if set(trace.ids).isdisjoint(timed.ids):
+            raise TracekitError("The trace given as timing_from has none of this trace's client ids.")
+        available.add("timing")
+    flags = {factor: "--fraction" if factor == "participation" else f"--{factor}" for factor in fixed}
+    return choose_factors([factor for factor in FACTORS if factor in available], only, exclude, flags)
+
+
+def _require(factor: str, factors: Sequence[str], options: dict[str, object]) -> None:
+    for flag, value in options.items():
+        if value is not None and factor not in factors:
+            raise TracekitError(
+                f"{flag} needs the factor {factor}, which is turned off or which the trace lacks. "
+                f"The factors that are on: {', '.join(factors) or 'none'}."
+            )
+
+
+def _label_mode(trace: Trace, factors: Sequence[str], labels: str | None) -> str | None:
+    if labels not in (None, "exact", "distinct"):
+        raise TracekitError(f"--labels is exact or distinct, not {labels!r}.")
+    _require("labels", factors, {f"--labels {labels}": labels})
+    if labels == "exact" and not knows(trace, "label_counts"):
+        raise TracekitError("--labels exact needs label counts, but the trace has only numbers of distinct labels.")
+    return (labels or "exact") if "labels" in factors else None
+
+
+def _schedule(
+    trace: Trace, fleet: Fleet, sources: Ints, rounds: int | None, fraction: float | None, seed: int, *, on: bool
+) -> tuple[Schedule, int]:
+    picks = {phase: participation.read_picks(trace, phase) for phase in PHASES}
+    training = picks["train"]
+    rounds = participation.default_rounds(trace, training) if rounds is None else int(rounds)
+    if rounds > limits.MAX_ROUNDS:
+        raise TracekitError(f"The trace ends with round {rounds:,}. Pass --rounds, at most {limits.MAX_ROUNDS:,}.")
+    recorded = {phase: turns for phase, turns in picks.items() if on and len(turns.rounds)}
+    size = participation.sample_size(trace, training, len(sources), fraction)
+    listed = participation.listed_rounds(trace, training)
+    return Schedule(recorded, listed, sources, np.argsort(fleet.roster.rank), size, seed), rounds
+
+
+def _with_clock(
+    plan: Plan,
+    timed: Trace,
+    fleet: Fleet,
+    sources: Ints,
+    volume: float,
+    first_rounds: Ints,
+    deadline: float | None,
+    *,
+    own_rounds: bool,
+) -> Plan:
+    speeds = read_speeds(timed, fleet, volume)
+    # Evaluation that the plan leaves to the app still takes time, which then counts as the server's.
+    phases = [speeds[phase] for phase in PHASES if phase == "train" or phase in plan.schedule.recorded]
+    server, usual = server_times(timed, phases, failures=bool(plan.schedule.recorded) and deadline is None)
+    work = {
+        PHASES[0]: training_work(plan.batch_sizes, plan.epochs, row_sums(plan.train.counts).astype(np.int64)),
+        PHASES[1]: evaluation_work(fleet, row_sums(plan.evaluate.counts)),
+    }
+    server = server if own_rounds else {}
+    clock = Clock(speeds, server, usual, plan.roster, sources, work, first_rounds, own_rounds, deadline)
+    notes = plan.notes
+    if untimed := np.count_nonzero(~speeds["train"].timed[sources] & (first_rounds != participation.NEVER)):
+        notes += (f"Clients with unknown speeds ({untimed:,} of {len(sources):,}) get the fleet's median.",)
+    return replace(plan, clock=clock, notes=notes)

@@ -1,0 +1,110 @@
+"""A plan: what each client does in each round."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, overload
+
+from tracekit.columns import Ints
+from tracekit.planning.assignments import Assignment, Turn
+from tracekit.planning.fleet import Roster
+from tracekit.planning.participation import STATUSES, Schedule
+from tracekit.planning.rounding import Floats
+from tracekit.planning.shares import Shares
+from tracekit.planning.supply import Supply
+from tracekit.planning.timing import Clock
+from tracekit.schema import Phase
+from tracekit.trace import Trace
+
+PHASES: tuple[Phase, ...] = ("train", "evaluate")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """The result of `plan`. Clients are numbered by their position in `ids`, and training rounds from 1."""
+
+    factors: tuple[str, ...]
+    seed: int
+    rounds: int
+    notes: tuple[str, ...]
+    """What the user should know. The caller shows them."""
+    parent: str
+    """The fingerprint of the trace."""
+    roster: Roster
+    supply: Supply
+    batch_sizes: Ints
+    epochs: Ints
+    train: Shares
+    evaluate: Shares
+    evaluation_recorded: bool
+    schedule: Schedule
+    clock: Clock | None
+
+    @property
+    def ids(self) -> Sequence[str]:
+        return self.roster.ids
+
+    @property
+    def label_map(self) -> Mapping[str, str]:
+        """The data set's class for each label of the trace."""
+        return dict(zip(self.supply.labels, self.supply.classes, strict=True))
+
+    def assignment(self, client: int, round: int) -> Assignment:
+        """The client's work in that round, whether or not it is picked."""
+        row = int(self.roster.rows(client, round))
+        return Assignment(
+            id=self.ids[client],
+            index=int(client),
+            round=int(round),
+            seed=self.seed,
+            batch_size=int(self.batch_sizes[row]),
+            epochs=int(self.epochs[row]),
+            train=self.train.of(row, self.supply.classes),
+            evaluate=self.evaluate.of(row, self.supply.classes),
+        )
+
+    @overload
+    def turns(self, round: int, phase: Literal["train"] = ...) -> list[Turn]: ...
+    @overload
+    def turns(self, round: int, phase: Phase) -> list[Turn] | None: ...
+    def turns(self, round: int, phase: Phase = "train") -> list[Turn] | None:
+        """Who is picked, and how that ends. `None` leaves the choice of evaluating clients to the app."""
+        if (columns := self.turn_columns(round, phase)) is None:
+            return None
+        clients, statuses, seconds = columns
+        times = [None] * len(clients) if seconds is None else seconds.tolist()
+        return [
+            Turn(client, STATUSES[status], time)
+            for client, status, time in zip(clients.tolist(), statuses.tolist(), times, strict=True)
+        ]
+
+    def turn_columns(self, round: int, phase: Phase) -> tuple[Ints, Ints, Floats | None] | None:
+        """`turns` as arrays: clients, positions in `STATUSES`, and simulated seconds."""
+        if (picks := self.schedule.picks(round, phase)) is None:
+            return None
+        return (*picks, None) if self.clock is None else (picks[0], *self.clock.turns(round, phase, *picks))
+
+    def simulated_seconds(self, round: int) -> float | None:
+        """The slowest client of each phase plus the server's own time, or `None` with no clock or for round 0."""
+        if self.clock is None or not round:
+            return None
+        phases = [columns[2] for phase in PHASES if (columns := self.turn_columns(round, phase))]
+        return self.clock.server_seconds(round) + sum(float(each.max(initial=0)) for each in phases if each is not None)
+
+    def class_totals(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The samples of each class that keep all clients apart, for training and for evaluation."""
+        train, evaluate = (
+            dict(zip(self.supply.classes, shares.totals.tolist(), strict=True))
+            for shares in (self.train, self.evaluate)
+        )
+        return train, evaluate
+
+    def to_trace(self) -> Trace:
+        """The planned clients and rounds as a trace with no metrics, which is what a dry run writes."""
+        from tracekit.planning.preview import preview
+
+        return preview(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan of {len(self.ids)} clients and {self.rounds} rounds, with {', '.join(self.factors) or 'no factor'}>"
+        )

@@ -1,0 +1,66 @@
+"""Made-up fleets, drawn as in Nygård's thesis."""
+
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from tracekit.columns import Column, Numbers, Text
+from tracekit.encoding import complete
+from tracekit.errors import TracekitError
+from tracekit.planning import limits, rounding
+from tracekit.planning.preview import count_columns
+from tracekit.schema import Client, Run
+from tracekit.seeds import derive_seed
+from tracekit.shapes import shape_of
+from tracekit.trace import Trace
+
+BATCH_SIZES = (16, 32, 64, 128)
+EPOCHS = (1, 3, 5, 7)
+MAX_CELLS = 10**9
+
+
+def synth(clients: int = 20, alpha: float = 0.5, samples: int = 50_000, classes: int = 10, seed: int = 0) -> Trace:
+    """A fleet whose volumes, labels, batch sizes and epochs differ from client to client.
+
+    The classes are equally large, and each is split over the clients by one draw from a Dirichlet distribution: the
+    smaller `alpha`, the more skew. A client that this leaves with nothing gets one sample from the largest holding.
+
+    >>> sum(client.volume for client in synth(clients=4, samples=100).clients)
+    100
+    """
+    limits.check_whole("--clients", clients, most=limits.MAX_CLIENTS // 10)
+    limits.check_whole("--samples", samples, most=limits.MAX_SAMPLES)
+    limits.check_whole("--classes", classes, most=100_000)
+    limits.check_whole("--seed", seed, 0)
+    limits.check_positive("--alpha", alpha, 1e12)
+    if samples < max(clients, classes):
+        raise TracekitError(
+            f"{samples:,} samples are too few for {clients:,} clients and {classes:,} classes, which need one each. "
+            "Raise --samples."
+        )
+    if clients * classes > MAX_CELLS:
+        raise TracekitError(f"--clients times --classes can be at most {MAX_CELLS:,}.")
+    generator = np.random.default_rng(derive_seed(int(seed), "synth"))
+    columns: dict[str, Column] = {
+        "id": Text.of([str(number) for number in range(clients)]),
+        "batch_size": Numbers(generator.choice(BATCH_SIZES, clients)),
+        "epochs": Numbers(generator.choice(EPOCHS, clients)),
+    }
+    totals, parts = samples // classes + (np.arange(classes) < samples % classes), []
+    for run in rounding.blocks(classes, clients):
+        shares = generator.dirichlet(np.full(clients, alpha), len(totals[run]))
+        parts.append(csr_array(rounding.systematic(shares, totals[run], generator.random(len(shares)))))
+    counts = _none_empty(vstack(parts, format="csr").T.tocsr())
+    columns |= count_columns(counts, [str(number) for number in range(classes)])
+    run_ = Run(source="synthetic", seed=seed, config={"alpha": float(alpha)})
+    return Trace(complete(shape_of(Client), clients, columns), run=run_)
+
+
+def _none_empty(counts: csr_array) -> csr_array:
+    """Move one sample to each empty client, since most apps cannot train on nothing."""
+    empty = np.flatnonzero(np.diff(counts.indptr) == 0)
+    spare = counts.data.copy()
+    spare[counts.indptr[:-1][np.diff(counts.indptr) > 0]] -= 1
+    order = np.argsort(-spare, kind="stable")
+    givers = order[np.searchsorted(np.cumsum(spare[order]), np.arange(len(empty)), side="right")]
+    cells = (np.concatenate([empty, rounding.entry_rows(counts)[givers]]), np.tile(counts.indices[givers], 2))
+    return counts + csr_array((np.repeat([1, -1], len(empty)), cells), shape=counts.shape)
