@@ -1,0 +1,42 @@
+"""The words in which a node tells its operator what it sends, and what it could not see."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .options import Policy
+
+_KEYWORDS = {
+    "train": {"batch_size": "batch_size", "epochs": "epochs", "volume": "volume", "label_counts": "labels"},
+    "evaluate": {"eval_volume": "eval_volume", "eval_label_counts": "eval_labels"},
+}
+_ACTIVITY = {"train": "training", "evaluate": "evaluation"}
+
+
+def what_is_sent(phase: str, report: Mapping[str, Any], policy: Policy, protection: str | None) -> str:
+    profile = report["profile"]
+    level = f"noised, epsilon {policy.epsilon:g}" if policy.labels == "noised" else "exact"
+    if policy.min_count:
+        level += f", none below {policy.min_count}"
+    names = [name for name in ("id", "seconds", "steps", "update_norm") if report.get(name) is not None]
+    names += [
+        f"{name} ({level})" if name.endswith("label_counts") else name
+        for name in profile
+        if name not in ("origins", "custom", "epsilon", "min_count")
+    ]
+    names += profile.get("custom", ())
+    text = f"After {_ACTIVITY[phase]} this node sends: {', '.join(names)}."
+    if policy.labels != "none":
+        return f"{text} To send less, set tracekit-labels in the node config to noised, distinct or none."
+    return f"{text} It sends nothing about labels" + (f" (the app uses {protection})." if protection else ".")
+
+
+def what_is_unknown(phase: str, profile: Mapping[str, Any], why_no_labels: str | None) -> str | None:
+    missing = [keyword for name, keyword in _KEYWORDS[phase].items() if name not in profile["origins"]]
+    if not missing:
+        return None
+    reason = f" ({why_no_labels})" if why_no_labels and missing[-1].endswith("labels") else ""
+    call = ", ".join(f"{keyword}=..." for keyword in missing)
+    return (
+        f"Unknown, and recorded as such: {', '.join(missing)}{reason}. "
+        f"Supply what applies with tracekit_flower.declare({call}) in the {_ACTIVITY[phase]} code."
+    )

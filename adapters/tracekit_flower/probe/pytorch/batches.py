@@ -1,0 +1,75 @@
+"""Finding the size of a batch, and the parts of it that have one value a sample."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_DEPTH = 2
+
+
+def parts_of(batch: Any, prefix: str = "", depth: int = _DEPTH) -> dict[str, Any]:
+    """The batch's arrays and lists of scalars, by key or position. Nested ones are named like "1.label"."""
+    pairs: Any
+    if isinstance(batch, Mapping):
+        pairs = batch.items()
+    elif isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        pairs = zip(batch._fields, batch, strict=True)
+    elif isinstance(batch, list | tuple):
+        pairs = enumerate(batch)
+    else:
+        # Graph libraries and hand-made batch classes hold their targets in an attribute.
+        return (
+            {"0": batch}
+            if _is_array(batch)
+            else {
+                name: getattr(batch, name) for name in ("y", "label", "labels") if _is_array(getattr(batch, name, None))
+            }
+        )
+    parts = {}
+    for key, value in pairs:
+        if _is_array(value) or _is_scalars(value):
+            parts[f"{prefix}{key}"] = value
+        elif depth > 1 and isinstance(value, Mapping):
+            parts.update(parts_of(value, f"{prefix}{key}.", depth - 1))
+    return parts
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "ndim") and hasattr(value, "tolist") and not getattr(value, "is_nested", False)
+
+
+def _is_scalars(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], str | int | float | np.generic)
+
+
+def _shape(part: Any) -> tuple[int, ...]:
+    return (len(part),) if isinstance(part, list | tuple) else tuple(part.shape)
+
+
+def size_of(parts: Mapping[str, Any], collated: bool) -> int | None:
+    """The number of samples, for a batch that came without their positions."""
+    shapes = [_shape(part) for part in parts.values()]
+    lengths = {shape[0] if shape else None for shape in shapes}
+    if collated:
+        # A part with one value a sample is the surest guide: sequences may have time as their first dimension.
+        flat = {shape[0] for shape in shapes if len(shape) == 1} or lengths
+        return flat.pop() if len(flat) == 1 else None
+    # Without collation the data set yields either single samples or ready batches.
+    ready = len(lengths) == 1 and None not in lengths and any(len(shape) > 1 for shape in shapes)
+    return lengths.pop() if ready else 1
+
+
+def columns_of(parts: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """Copies, since the app may change a batch in place. A tensor stays on its device: reading it would stall a GPU."""
+    shapes = ((size,), (size, 1), ()) if size == 1 else ((size,), (size, 1))
+    return {
+        key: part.detach().clone() if hasattr(part, "detach") else np.array(part, dtype=object)
+        for key, part in parts.items()
+        if _shape(part) in shapes and not getattr(part, "is_sparse", False)
+    }
+
+
+def values_of(column: Any) -> list[Any]:
+    values: list[Any] = column.reshape(-1).tolist()
+    return values

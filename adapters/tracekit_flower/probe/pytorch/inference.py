@@ -1,0 +1,112 @@
+"""From the events of one call to a client's values."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..profiles import Inferred
+from .loops import Loop, Pass, length
+from .samples import Samples, is_whole, samplers_of, samples_of, used
+from .targets import NoLabelsError, label_counts
+
+
+def infer(loop: Loop, loss: Mapping[str, Any] | None, weight: float | None) -> Inferred:
+    """`weight` is the number of examples that the reply names."""
+    inferred = Inferred()
+    if not loop.broken:
+        if loop.phase == "train":
+            _training(loop, loss or {}, inferred)
+        else:
+            _evaluation(loop, loss or {}, weight, inferred)
+    return inferred
+
+
+def _trained(one: Pass, optimizers: int) -> bool:
+    fed = sum(one.fed.values())
+    # Many steps that all come after the last batch ran on data that was set aside, or on other data altogether.
+    set_aside = fed == 1 and one.led > optimizers
+    return fed > 1 or (fed == 1 and one.led > 0 and not set_aside)
+
+
+def _by_dataset(passes: Sequence[Pass]) -> list[list[Pass]]:
+    groups: dict[int, list[Pass]] = {}
+    for one in passes:
+        groups.setdefault(id(one.source.dataset), []).append(one)
+    return list(groups.values())
+
+
+def _training(loop: Loop, loss: Mapping[str, Any], inferred: Inferred) -> None:
+    if not loop.steppers:
+        return
+    main = max(loop.steppers.values(), key=lambda stepper: stepper.steps)
+    inferred.steps = main.steps
+    inferred.values["optimizer"] = main.name
+    if main.learning_rate is not None:
+        inferred.values["learning_rate"] = main.learning_rate
+    groups = _by_dataset([one for one in loop.passes if _trained(one, len(loop.steppers))])
+    if not groups:
+        return
+    passes = max(groups, key=lambda group: sum(batch.size or 0 for one in group for batch in one.batches))
+    _pace(passes, inferred)
+    _data(samples_of(passes), passes[0].keys, "", loop, loss, inferred)
+    if len(groups) > 1:
+        inferred.partial |= {"epochs", "volume", "label_counts"}
+
+
+def _pace(passes: Sequence[Pass], inferred: Inferred) -> None:
+    source = passes[0].source
+    samplers = samplers_of(source)
+    sizes = [batch.size for one in passes for batch in one.batches if batch.size]
+    poisson = next((sampler for sampler in samplers if hasattr(sampler, "sample_rate")), None)
+    stated = next(
+        (sampler.batch_size for sampler in samplers if isinstance(getattr(sampler, "batch_size", None), int)), None
+    )
+    if poisson is not None and type(poisson).__module__.startswith("opacus."):
+        stated = round(poisson.sample_rate * poisson.num_samples)
+    if batch_size := stated or max(sizes, default=None):
+        inferred.values["batch_size"] = batch_size
+
+    fed = sum((one.fed for one in passes), Counter[int]())
+    # Opacus cuts a batch into pieces to save memory, and the batch size above is that of the whole.
+    cut = type(source.sampler).__name__ == "BatchSplittingSampler"
+    inferred.values["accumulation"] = 1 if cut else max(fed, key=lambda batches: (fed[batches], batches))
+
+    whole = [one for one in passes if is_whole(one)]
+    rest = sum(len(used(one)) for one in passes if not is_whole(one))
+    per_pass = len(whole[0].batches) if whole else None if source.stream else length(source.sampler)
+    inferred.values["epochs"] = len(whole) + (math.ceil(rest / per_pass) if per_pass else 1)
+    if rest:
+        inferred.partial.add("epochs")
+
+
+def _evaluation(loop: Loop, loss: Mapping[str, Any], weight: float | None, inferred: Inferred) -> None:
+    # Personalized clients fine-tune before they evaluate.
+    passes = [one for one in loop.passes if one.batches and not _trained(one, len(loop.steppers))]
+    passes = [one for one in passes if is_whole(one)] or passes
+    # Two samplers over one data set are two splits of it.
+    groups: dict[tuple[int, int], list[Pass]] = {}
+    for one in passes:
+        sampler = samplers_of(one.source)[-1]
+        split = 0 if one.source.stream or hasattr(sampler, "data_source") else id(sampler)
+        groups.setdefault((id(one.source.dataset), split), []).append(one)
+    candidates = [(samples_of(group), group[0].keys) for group in groups.values()]
+    candidates = [pair for pair in candidates if pair[0].volume == weight] or candidates
+    if candidates:
+        _data(*candidates[-1], "eval_", loop, loss, inferred)
+    if len(candidates) > 1:
+        inferred.partial |= {"eval_volume", "eval_label_counts"}
+
+
+def _data(
+    samples: Samples, keys: Sequence[str], prefix: str, loop: Loop, loss: Mapping[str, Any], inferred: Inferred
+) -> None:
+    if samples.volume is None:
+        return
+    inferred.values[f"{prefix}volume"] = samples.volume
+    if not samples.volume_known:
+        inferred.partial |= {f"{prefix}volume", f"{prefix}label_counts"}
+    try:
+        inferred.values[f"{prefix}label_counts"] = label_counts(samples.columns, keys, loop.label_key(), loss)
+    except NoLabelsError as error:
+        inferred.why_no_labels = str(error)
