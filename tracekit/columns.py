@@ -32,7 +32,7 @@ class Column(ABC):
 
     def read(self, start: int = 0, stop: int | None = None) -> list[Any]:
         """Rows `start` to `stop` as plain Python values, with `None` for unknown ones."""
-        stop = len(self) if stop is None else stop
+        stop = len(self) if stop is None else min(stop, len(self))
         if self.known is None:
             return self._read(start, stop)
         known = self.known[start:stop]
@@ -73,9 +73,11 @@ class Text(Column):
 
     @classmethod
     def of(cls, strings: Sequence[str], known: Mask | None = None) -> "Text":
-        positions: dict[str, int] = {}
-        codes = np.array([positions.setdefault(string, len(positions)) for string in strings], np.int32)
-        return cls(codes, list(positions), known=known)
+        names = list(dict.fromkeys(strings))
+        if len(names) == len(strings):
+            return cls(np.arange(len(names), dtype=np.int32), names, known=known)
+        positions = dict(zip(names, range(len(names)), strict=True))
+        return cls(np.fromiter(map(positions.__getitem__, strings), np.int32, len(strings)), names, known=known)
 
     def positions_in(self, names: Sequence[str]) -> Ints:
         """Each row's position in `names`, or -1 where it is unknown or not among them."""
@@ -150,6 +152,8 @@ class Table(Column):
         return self.length
 
     def _read(self, start: int, stop: int) -> list[Any]:
+        if not self.columns:
+            return [{} for _ in range(start, stop)]
         fields = (column.read(start, stop) for column in self.columns.values())
         return [dict(zip(self.columns, row, strict=True)) for row in zip(*fields, strict=True)]
 

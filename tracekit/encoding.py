@@ -1,56 +1,137 @@
-"""From plain Python values to columns. The values are trusted to have the schema's types."""
+"""From plain Python values to columns, checking types a column at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from tracekit.columns import Choice, Column, Ints, Lists, Maps, Numbers, Table, Text, expect
-from tracekit.shapes import Shape, shape_of
+from tracekit.checks import limits
+from tracekit.checks.findings import broken, not_a_field, quote
+from tracekit.columns import Choice, Column, Ints, Lists, Maps, Mask, Numbers, Table, Text, expect
+from tracekit.shapes import KIND_NAMES, Shape, kind_of, shape_of, shape_of_values
 
 DTYPES = {"flag": np.bool_, "integer": np.int64, "number": np.float64}
-_KINDS = {bool: "flag", int: "integer", float: "number", str: "text", list: "list"}
+NON_FINITE = ("NaN", "Infinity", "-Infinity")
+_TYPES: dict[str, set[type]] = {
+    "flag": {bool},
+    "integer": {int},
+    "number": {int, float},
+    "text": {str},
+    "list": {list},
+    "map": {dict},
+    "table": {dict},
+}
+Where = Callable[[int], str]
 
 
-def encode(shape: Shape, values: Sequence[Any]) -> Column:
-    """The column that holds `values`. Records are dicts, whose missing fields take their defaults."""
+def encode(shape: Shape, values: Sequence[Any], where: Where = "row {}".format, later: bool = False) -> Column:
+    """The column that holds `values`. Records are dicts, whose missing fields take their defaults.
+
+    `where` names a row in an error. Fields that the schema lacks are an error too, unless the values are in a `later`
+    version of the format.
+    """
+    kinds = list(shape.members) if shape.kind == "choice" else [shape.kind]
+    fitting = {NoneType} if shape.nullable else set[type]()
+    fitting.update(*(_TYPES[kind] for kind in kinds))
+    types = set(map(type, values))
+    if not types <= fitting:
+        values = [
+            value if type(value) in fitting else _converted(value, kinds, fitting, where, row)
+            for row, value in enumerate(values)
+        ]
     known = None
-    if shape.nullable:
+    if shape.nullable and types <= {NoneType}:
+        return blank(shape, len(values))
+    if shape.nullable and NoneType in types:
         known = np.array([value is not None for value in values], bool)
-        if not known.any():
-            return blank(shape, len(values))
-        known = None if known.all() else known
     if shape.kind in DTYPES:
-        filled = values if known is None else [0 if value is None else value for value in values]
-        return Numbers(np.array(filled, DTYPES[shape.kind]), known=known)
+        return _numbers(shape, values, known, where)
     if shape.kind == "text":
         return Text.of(values if known is None else [value or "" for value in values], known)
     if shape.kind == "table":
-        present = set(chain.from_iterable(values))
-        columns = {
-            name: encode(member, [row.get(name, member.default) for row in values])
-            for name, member in shape.members.items()
-            if name in present
-        }
-        return complete(shape, len(values), columns)
+        return _table(shape, values, where, later)
     if shape.kind == "choice":
-        kinds = [kind if (kind := _KINDS.get(type(value))) in shape.members else "number" for value in values]
-        columns = {
-            name: encode(member, [value if kind == name else None for value, kind in zip(values, kinds, strict=True)])
-            for name, member in shape.members.items()
-        }
-        return Choice(len(values), columns, known=known)
-    rows = [value or {} for value in values]
-    offsets, entries = offsets_of([len(row) for row in rows]), list(chain.from_iterable(rows))
+        return Choice(len(values), _options(shape, values, where), known=known)
+    return _ragged(shape, values, known, where, later)
+
+
+def _converted(value: Any, kinds: Sequence[str], fitting: set[type], where: Where, row: int) -> Any:
+    """Another spelling of a value, where only one thing can be meant."""
+    value = value.item() if isinstance(value, np.generic) else list(value) if isinstance(value, tuple) else value
+    if type(value) in fitting:
+        return value
+    if "number" in kinds and value in NON_FINITE:
+        return float(value)
+    if "integer" in kinds and type(value) is float and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    if "text" in kinds and type(value) is int:
+        return str(value)
+    if value is None and kinds in (["list"], ["map"], ["table"]):
+        return [] if kinds == ["list"] else {}
+    if value is None:
+        raise broken("required", where(row), "has no value")
+    expected = " or ".join(KIND_NAMES[kind] for kind in kinds)
+    raise broken("type", where(row), f"is {quote(value)}, but must be {expected}")
+
+
+def _numbers(shape: Shape, values: Sequence[Any], known: Mask | None, where: Where) -> Numbers:
+    filled = values if known is None else [0 if value is None else value for value in values]
+    try:
+        return Numbers(np.array(filled, DTYPES[shape.kind]), known=known)
+    except OverflowError:
+        row = max(range(len(filled)), key=lambda row: abs(filled[row]) if type(filled[row]) is int else 0)
+        raise broken("type", where(row), "is too large for a 64-bit number") from None
+
+
+def _table(shape: Shape, rows: Sequence[dict[str, Any]], where: Where, later: bool) -> Table:
+    present = dict.fromkeys(chain.from_iterable(rows))
+    unknown = [name for name in present if name not in shape.members]
+    if unknown and not later:
+        row = next(row for row, fields in enumerate(rows) if unknown[0] in fields)
+        raise broken("known-fields", _inside(where, unknown[0])(row), not_a_field(unknown[0], shape.members))
+    limits.require("a table", len(unknown), limits.LATER_FIELDS, "fields of a later version")
+    columns = {}
+    for name, member in shape.members.items():
+        if name in present or member.required:
+            columns[name] = encode(member, [row.get(name, member.default) for row in rows], _inside(where, name), later)
+    for name in unknown:
+        values = [row.get(name) for row in rows]
+        columns[name] = encode(shape_of_values(values), values, _inside(where, name))
+    return complete(shape, len(rows), columns)
+
+
+def _inside(where: Where, name: str) -> Where:
+    return lambda row: f"{where(row)}.{name if name.isidentifier() and len(name) < 60 else quote(name)}".lstrip(".")
+
+
+def _options(shape: Shape, values: Sequence[Any], where: Where) -> dict[str, Column]:
+    kinds = {cls: kind if (kind := kind_of(cls)) in shape.members else "number" for cls in set(map(type, values))}
+    return {
+        name: encode(member, [value if kinds[type(value)] == name else None for value in values], where)
+        if name in kinds.values()
+        else blank(member, len(values))
+        for name, member in shape.members.items()
+    }
+
+
+def _ragged(shape: Shape, values: Sequence[Any], known: Mask | None, where: Where, later: bool) -> Lists | Maps:
+    rows = values if known is None else [value or {} for value in values]
+    offsets, entries = offsets_of(list(map(len, rows))), list(chain.from_iterable(rows))
+
+    def within(entry: int) -> str:
+        row = int(np.searchsorted(offsets, entry, "right")) - 1
+        return f"{where(row)}[{entry - offsets[row] if shape.kind == 'list' else quote(entries[entry])}]"
+
     if shape.kind == "list":
-        return Lists(offsets, encode(shape.members["items"], entries), known=known)
-    mapped = list(chain.from_iterable(row.values() for row in rows))
-    return Maps(offsets, Text.of(entries), encode(shape.members["values"], mapped), known=known)
+        return Lists(offsets, encode(shape.members["items"], entries, within, later), known=known)
+    mapped = list(chain.from_iterable(map(dict.values, rows)))
+    return Maps(offsets, Text.of(entries), encode(shape.members["values"], mapped, within, later), known=known)
 
 
-def offsets_of(lengths: Sequence[int] | Ints) -> Ints:
+def offsets_of(lengths: Sequence[int] | Ints | Mask) -> Ints:
     """Where each row of a ragged column starts, and where the last one ends."""
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
 
@@ -59,7 +140,7 @@ def blank(shape: Shape, length: int) -> Column:
     """A column of `length` default values, which takes no memory."""
 
     def constant(value: Any, dtype: Any, size: int = length) -> Any:
-        return np.broadcast_to(np.array(value, dtype), size)
+        return np.ndarray(size, dtype, np.array(value, dtype).tobytes(), strides=(0,))
 
     known = constant(False, bool) if shape.nullable else None
     if shape.kind in DTYPES:
@@ -86,4 +167,5 @@ def complete(shape: Shape, length: int, columns: Mapping[str, Column]) -> Table:
 
 def table_of(model: type[BaseModel], rows: Sequence[BaseModel | Mapping[str, Any]]) -> Table:
     """The table of `rows`, which are instances of `model` or dicts that are checked against it."""
-    return expect(encode(shape_of(model), [model.model_validate(row).model_dump() for row in rows]), Table)
+    values = [model.model_validate(row).model_dump() for row in rows]
+    return expect(encode(shape_of(model), values, lambda row: f"{model.__name__}[{row}]"), Table)

@@ -1,16 +1,30 @@
 """The schema seen as columns: each field's kind and range, read off the pydantic models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from tracekit.checks import limits
+
 Kind = Literal["flag", "integer", "number", "text", "list", "map", "table", "choice"]
 _SCALARS: dict[Any, Kind] = {bool: "flag", int: "integer", float: "number", str: "text"}
+_KINDS: dict[type, Kind] = {**_SCALARS, list: "list", dict: "map"}
+KIND_NAMES = {
+    "flag": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "text": "text",
+    "list": "a list",
+    "map": "a mapping",
+    "table": "a record",
+    "choice": "a union",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,25 @@ class Shape:
 def shape_of(model: type[BaseModel]) -> Shape:
     """The table that holds rows of `model`."""
     return Shape("table", {name: _field(info) for name, info in model.model_fields.items()}, default={})
+
+
+def kind_of(cls: type) -> Kind | None:
+    """The kind of column that holds plain values of this class."""
+    return _KINDS.get(cls)
+
+
+def shape_of_values(values: Sequence[Any], depth: int = 0) -> Shape:
+    """A shape that holds any JSON values, for the fields of a later version."""
+    limits.require("a field of a later version", depth, limits.DEPTH, "levels")
+    types = set(map(type, values))
+    options: dict[str, Shape] = {kind: Shape(kind, nullable=True) for cls, kind in _KINDS.items() if cls in types}
+    for cls, kind, member in ((list, "list", "items"), (dict, "map", "values")):
+        if kind in options:
+            inner = chain.from_iterable(row.values() if cls is dict else row for row in values if type(row) is cls)
+            options[kind] = replace(options[kind], members={member: shape_of_values(list(inner), depth + 1)})
+    if len(options) > 1:
+        return Shape("choice", options, nullable=True)
+    return next(iter(options.values()), Shape("number", nullable=True))
 
 
 def _field(info: FieldInfo) -> Shape:

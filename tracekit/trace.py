@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from tracekit.columns import Choice, Table, expect
+from tracekit.columns import Choice, Column, Table, expect
 from tracekit.encoding import table_of
 from tracekit.schema import FORMAT_VERSION, Client, Round, Run
 
@@ -55,7 +55,8 @@ class Curve(NamedTuple):
 class Trace:
     """What a run's clients were like, and what happened in its rounds.
 
-    Each part is given as models, as dicts with the models' fields, or as a finished table.
+    Each part is given as models, as dicts with the models' fields, or as a finished table. `later` holds the
+    top-level fields of a later version of the format, as columns of one row.
 
     >>> trace = Trace([{"id": "a", "volume": 3, "label_counts": {"cat": 2, "dog": 1}}])
     >>> trace.clients[0].label_counts
@@ -68,8 +69,9 @@ class Trace:
         rounds: Table | Sequence[Round | Mapping[str, Any]] = (),
         run: Table | Run | Mapping[str, Any] | None = None,
         format_version: str = FORMAT_VERSION,
+        later: Mapping[str, Column] | None = None,
     ) -> None:
-        self.format_version = format_version
+        self.format_version, self.later = format_version, dict(later or {})
         self.run_table = run if isinstance(run, Table) else table_of(Run, [run or {}])
         self.client_table = clients if isinstance(clients, Table) else table_of(Client, clients)
         self.round_table = rounds if isinstance(rounds, Table) else table_of(Round, rounds)
@@ -111,6 +113,7 @@ class Trace:
             "run": self.run_table.read()[0],
             "clients": self.client_table.read(),
             "rounds": self.round_table.read(),
+            **{name: column.read()[0] for name, column in self.later.items()},
         }
 
     def __eq__(self, other: object) -> bool:

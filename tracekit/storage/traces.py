@@ -1,0 +1,88 @@
+"""Loading and saving whole traces."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tracekit.checks.content import checked
+from tracekit.checks.findings import concerning
+from tracekit.errors import TracekitError
+from tracekit.files import PathLike, output_path, write_atomically
+from tracekit.storage import hdf5, journal
+from tracekit.storage.merging import take_in
+from tracekit.storage.packing import Tree, pack
+from tracekit.storage.unpacking import unpack
+from tracekit.trace import Trace
+
+
+def load(path: PathLike) -> Trace:
+    """The valid trace at `path`, with every finished round if its run is still going on or was killed."""
+    path = Path(path).expanduser()
+    with concerning(f"{path} is not a valid trace"):
+        return checked(_read(path))
+
+
+def _read(path: Path) -> Trace:
+    while True:
+        with _opened(path) as file:
+            trace, attributes = hdf5.read_trace(file)
+            if not (pointer := journal.pointer(attributes)):
+                return trace
+            if lines := journal.open_journal(path, pointer[0]):
+                with lines:
+                    return take_in(trace, list(journal.read_entries(lines, pointer[1], trace.format_version)))
+            # A writer drops its journal only after it has replaced the file that was just read.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                note = "%s is from an unfinished run, and may lack its last rounds: keep the file %s beside it."
+                logging.getLogger("tracekit").warning(note, path, f"*.{pointer[0]}.journal")
+                return trace
+
+
+def _opened(path: Path) -> BinaryIO:
+    if not path.exists():
+        raise TracekitError(f"{path} does not exist. Check the name and the folder.")
+    if not path.is_file():
+        raise TracekitError(f"{path} is {'a folder' if path.is_dir() else 'not a regular file'}. Name a trace file.")
+    return path.open("rb")
+
+
+def as_trace(trace: Trace | PathLike) -> Trace:
+    """`trace` itself, or the trace at that path."""
+    return trace if isinstance(trace, Trace) else load(trace)
+
+
+def storable(trace: Trace) -> Tree:
+    """The layout of `trace`, unless a reader would refuse it."""
+    tree = pack(checked(trace))
+    unpack(tree, trace.format_version)
+    return tree
+
+
+def save(trace: Trace, path: PathLike, *, force: bool = False) -> Path:
+    """Write a valid trace to `path`, whole or not at all. A file that is there already is replaced only with `force`."""
+    path = output_path(path, "trace.h5", force=force)
+    with concerning(f"{path} was not written, as the trace is not valid"):
+        content = hdf5.image(storable(trace), trace.format_version)
+    old_journal = _own_journal(path)
+    write_atomically(path, content)
+    if old_journal:
+        old_journal.unlink(missing_ok=True)
+    return path
+
+
+def remove(path: PathLike) -> None:
+    """Delete the file at `path` if there is one, and its journal."""
+    path = Path(path).expanduser()
+    old_journal = _own_journal(path)
+    path.unlink(missing_ok=True)
+    if old_journal:
+        old_journal.unlink(missing_ok=True)
+
+
+def _own_journal(path: Path) -> Path | None:
+    with suppress(TracekitError, OSError), _opened(path) as file:
+        if pointer := journal.pointer(hdf5.read_attributes(file)):
+            return journal.journal_path(path, pointer[0])
+    return None
