@@ -35,6 +35,11 @@ def number(value: float | None, *, signed: bool = False) -> str:
     return format(value, ("+" if signed and value else "") + (",.0f" if 1000 <= abs(value) < 1e10 else ".4g"))
 
 
+def rough(value: float, digits: int = 3, *, signed: bool = False) -> str:
+    """An estimate, to fewer digits. NaN, an estimate that could not be made, is a dash."""
+    return number(None if math.isnan(value) else float(f"{value:.{digits}g}"), signed=signed)
+
+
 def measured(value: float | None, unit: str | None) -> str:
     """A metric's value. An accuracy is given in percent, however it is kept."""
     if value is None or unit is None or not math.isfinite(value):

@@ -3,11 +3,13 @@
 import math
 from string import ascii_letters
 
-from tracekit.cli.console import plain
+from rich.cells import cell_len
+
+from tracekit.cli.console import out, plain
 from tracekit.cli.drawing import bar, heading, line, table
 from tracekit.statistics.fleet import client_values
 from tracekit.statistics.grids import MixGrid, evenly_by_volume, mix_grid
-from tracekit.statistics.labels import Floats, Mixes, mixes_of
+from tracekit.statistics.labels import Floats, mixes_of
 from tracekit.trace import Trace
 from tracekit.wording import number, shortened
 
@@ -36,10 +38,12 @@ def print_clients(trace: Trace, most: int) -> None:
     grid = mix_grid(mixes, shown, _MIX_WIDTH)
     cell = max(min(_MIX_WIDTH // len(grid.columns), 8), 1)
     titles, legend = _titles(grid, cell)
+    used = 2 + sum(max(cell_len(text) for text in column) + 2 for column in zip(header, *rows, strict=True))
+    room = min(max(out.width - used - cell * len(grid.columns) - len("   100%") - 2, 5), 24)
     for row, client, shares in zip(rows, shown, grid.shares, strict=True):
-        row += [_bars(shares, cell), _commonest(mixes, client)] if mixes.weights[client] else ["", ""]
-    top = mixes.ranked[0]
-    pooled = ["(pooled)", *[""] * len(known), _bars(grid.pooled, cell), _share(mixes.names[top], mixes.pooled[top])]
+        row += [_bars(shares, cell), _commonest(mixes.of(client), room)] if mixes.weights[client] else ["", ""]
+    top = {mixes.names[mixes.ranked[0]]: mixes.pooled.max()}
+    pooled = ["(pooled)", *[""] * len(known), _bars(grid.pooled, cell), _commonest(top, room)]
     table([*header, titles, "commonest"], [*rows, pooled], text=(0, len(header)))
     line(f"Bars are label shares, scaled to each row's largest; · is none. {legend}".strip(), "dim")
 
@@ -62,9 +66,6 @@ def _titles(grid: MixGrid, cell: int) -> tuple[str, str]:
     return "".join(key.ljust(cell) for key in keys).rstrip(), f"Labels: {legend}."
 
 
-def _commonest(mixes: Mixes, client: int) -> str:
-    return _share(*max(mixes.of(client).items(), key=lambda entry: entry[1]))
-
-
-def _share(label: str, share: float) -> str:
-    return f"{shortened(plain(label), 7)} {f'{share:.0%}' if share >= 0.01 else '<1%':>4}"
+def _commonest(mix: dict[str, float], width: int) -> str:
+    label, share = max(mix.items(), key=lambda entry: entry[1])
+    return f"{shortened(plain(label), width)} {f'{share:.0%}' if share >= 0.01 else '<1%':>4}"

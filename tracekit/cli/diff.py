@@ -76,7 +76,7 @@ def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), distances
         if len(diff.metrics) > len(shown):
             line(f"There are {len(diff.metrics) - len(shown):,} more; `tracekit diff --json` has them all.")
         if distances:
-            points = ", for accuracies in percentage points (the MSE in squared points)"
+            points = ". For accuracies it is in points, the MSE in points²"
             line(f"The gap is B minus A{points * any(curve.unit for curve in shown.values())}.", "dim")
         kept = next(
             ((name, curve.mse) for name, curve in shown.items() if curve.unit == "fraction" and curve.mse), None

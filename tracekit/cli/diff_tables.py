@@ -111,4 +111,4 @@ def print_verdict(diff: Diff, gates: Sequence[Gate]) -> None:
         out.print()
     for gate in gates:
         verdict, style = ("Passed", "bold green") if gate.passed else ("Failed", "bold red")
-        out.print(plain(f"{verdict}: {gate.metric}: {gate.reason}."), style=style)
+        out.print(plain(f"{verdict}: {gate.metric}: {gate.reason}."), style=style, soft_wrap=True)

@@ -2,14 +2,12 @@
 
 from pathlib import Path
 
-from rich.filesize import decimal
-
 from tracekit.cli.console import out, plain
 from tracekit.cli.drawing import MOST_CURVES, heading, line, sparkline, table
 from tracekit.statistics import Summary
-from tracekit.statistics.descriptions import describe_origins, describe_run, describe_size
+from tracekit.statistics.descriptions import describe_origins, describe_rounds, describe_run, describe_size
 from tracekit.statistics.fleet import TITLES
-from tracekit.statistics.rounds import round_numbers, status_counts
+from tracekit.statistics.rounds import STATUSES, round_numbers, status_counts
 from tracekit.statistics.targets import Arrival
 from tracekit.trace import Trace
 from tracekit.wording import counted, duration, listed, measured, number, shortened
@@ -49,16 +47,7 @@ def print_fleet(summary: Summary) -> None:
 
 
 def print_rounds(summary: Summary) -> None:
-    costs, sentences = summary.costs, []
-    if summary.never_picked:
-        sentences.append(f"Never picked: {counted(summary.never_picked, 'client')}.")
-    if costs.seconds is not None:
-        sentences.append(f"Time: {duration(costs.seconds)}.")
-    if costs.simulated_seconds is not None:
-        sentences.append(f"Simulated time: {duration(costs.simulated_seconds)}.")
-    traffic = ((costs.bytes_down, "to clients"), (costs.bytes_up, "from clients"))
-    if known := [f"{decimal(size)} {way}" for size, way in traffic if size is not None]:
-        sentences.append(f"Traffic: {', '.join(known)}.")
+    sentences = describe_rounds(summary)
     if sentences or summary.participation:
         heading("Rounds")
     rows = []
@@ -68,12 +57,13 @@ def print_rounds(summary: Summary) -> None:
             [
                 phase,
                 number(picked.min) + f" to {number(picked.max)}" * (picked.min != picked.max),
-                ", ".join(f"{count:,} {status}" for status, count in turnout.statuses.items() if count),
-                f"{duration(seconds.median)}, {duration(seconds.max)}" if seconds else "-",
+                *map(number, turnout.statuses.values()),
+                duration(seconds.median if seconds else None),
+                duration(seconds.max if seconds else None),
             ]
         )
     if rows:
-        table(["", "clients a round", "outcomes", "compute: median, max"], rows, text=(0, 1, 2, 3))
+        table(["", "a round", *STATUSES, "median time", "longest"], rows)
     for sentence in sentences:
         line(sentence)
 

@@ -1,7 +1,9 @@
 """A summary in words, for the terminal and for the report alike."""
 
+from rich.filesize import decimal
+
 from tracekit.statistics.summary import Summary
-from tracekit.wording import counted, listed, shortened
+from tracekit.wording import counted, duration, listed, shortened
 
 _DOUBTS = {
     "partial": "partial (training stopped before a whole pass)",
@@ -51,4 +53,19 @@ def describe_origins(summary: Summary) -> list[str]:
         sentences.append(
             f"Values change in later rounds for {counted(summary.changing_clients, 'client')}; these are the first."
         )
+    return sentences
+
+
+def describe_rounds(summary: Summary) -> list[str]:
+    """What the rounds cost, and whom they left out."""
+    costs, sentences = summary.costs, []
+    if summary.never_picked:
+        sentences.append(f"Never picked: {counted(summary.never_picked, 'client')}.")
+    if costs.seconds is not None:
+        sentences.append(f"Time: {duration(costs.seconds)}.")
+    if costs.simulated_seconds is not None:
+        sentences.append(f"Simulated time: {duration(costs.simulated_seconds)}.")
+    traffic = ((costs.bytes_down, "to clients"), (costs.bytes_up, "from clients"))
+    if known := [f"{decimal(size)} {way}" for size, way in traffic if size is not None]:
+        sentences.append(f"Traffic: {', '.join(known)}.")
     return sentences

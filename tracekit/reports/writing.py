@@ -1,0 +1,93 @@
+"""From inputs to files."""
+
+import re
+from collections.abc import Sequence
+from os import PathLike as OsPathLike
+from pathlib import Path
+
+from tracekit.errors import TracekitError
+from tracekit.files import PathLike, numbered, output_path, write_atomically
+from tracekit.reports.canvas import house_style, rendered
+from tracekit.reports.page import Plot, Section, html
+from tracekit.reports.study_file import STUDY_FILE
+from tracekit.reports.study_sections import study_sections
+from tracekit.reports.trace_sections import trace_sections
+from tracekit.storage import as_trace
+from tracekit.trace import Trace
+from tracekit.wording import counted
+
+Input = Trace | PathLike
+
+
+def report(
+    inputs: Input | Sequence[Input],
+    output: PathLike | None = None,
+    *,
+    figures: PathLike | None = None,
+    force: bool = False,
+) -> Path:
+    """Write one self-contained HTML page, and return its path.
+
+    Parameters
+    ----------
+    inputs
+        A trace, several (the first is the reference), or the folder of a study.
+    output
+        The page. By default `report.html`, numbered if that is taken.
+    figures
+        A folder in which to save each figure as PNG and PDF too.
+    force
+        Whether to replace files that exist. Without it, nothing is written if any does.
+    """
+    given = [inputs] if isinstance(inputs, Trace | str | OsPathLike) else inputs
+    sources = [source if isinstance(source, Trace) else Path(source).expanduser() for source in given]
+    page = output_path(output, "report.html", force=force)
+    if page.exists() and any(isinstance(path, Path) and path.exists() and page.samefile(path) for path in sources):
+        raise TracekitError(f"{page} is one of the inputs. Choose another name for the page.")
+    folder = None if figures is None else Path(figures).expanduser()
+    if folder and folder.is_file():
+        raise TracekitError(f"{folder} is a file. Name a folder for the figures.")
+    with house_style():
+        title, sections = _contents(sources)
+        plots = _figure_files(sections, folder, force) if folder else {}
+        files = {page: html(title, sections).encode(errors="replace")}
+        files |= {
+            path: plot.png if path.suffix == ".png" else rendered(plot.figure, "pdf") for path, plot in plots.items()
+        }
+    for path, content in files.items():
+        write_atomically(path, content)
+    return page
+
+
+def _contents(sources: Sequence[Trace | Path]) -> tuple[str, list[Section]]:
+    if not sources:
+        raise TracekitError("There is nothing to report on. Name at least one trace, or a study's folder.")
+    for source in sources:
+        if isinstance(source, Path) and (source.is_dir() or (source.name == STUDY_FILE and source.exists())):
+            if len(sources) > 1:
+                raise TracekitError(f"{source} is not a trace. Give either traces, or one study's folder alone.")
+            folder = source if source.is_dir() else source.parent
+            return f"Study: {folder.resolve().name}", study_sections(folder)
+    traces = dict(zip(_names(sources), map(as_trace, sources), strict=True))
+    return next(iter(traces)) if len(traces) == 1 else counted(len(traces), "trace"), trace_sections(traces)
+
+
+def _names(sources: Sequence[Trace | Path]) -> list[str]:
+    """Distinct names with as little of the paths as will do, since a page gets passed around."""
+    parts = [(f"trace {i}",) if isinstance(source, Trace) else source.parts for i, source in enumerate(sources, 1)]
+    for length in (1, 2, 3):
+        names = ["/".join(own[-length:]) for own in parts]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{own[-1]} ({position})" for position, own in enumerate(parts, 1)]
+
+
+def _figure_files(sections: Sequence[Section], folder: Path, force: bool) -> dict[Path, Plot]:
+    files: dict[Path, Plot] = {}
+    for plot in (block for section in sections for block in section.blocks if isinstance(block, Plot)):
+        # Metrics give their names to files, and may hold anything.
+        stem = re.sub(r"[^a-z0-9]+", "-", plot.name.lower())[:60].strip("-")
+        for kind in ("png", "pdf"):
+            path = next(path for path in numbered(folder / f"{stem}.{kind}") if path not in files)
+            files[output_path(path, path.name, force=force)] = plot
+    return files
