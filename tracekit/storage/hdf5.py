@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import h5py
@@ -11,6 +12,7 @@ import numpy as np
 from tracekit.checks import limits
 from tracekit.checks.findings import broken
 from tracekit.storage.guards import Survey, reading
+from tracekit.storage.heaps import HeapGuard
 from tracekit.storage.packing import Tree
 from tracekit.storage.unpacking import unpack
 from tracekit.storage.versions import is_later
@@ -45,23 +47,23 @@ def _write_group(group: h5py.Group, tree: Tree) -> None:
 
 
 def read_trace(file: BinaryIO) -> tuple[Trace, dict[str, str]]:
-    """The trace in an open file, with its structure checked, and the attributes that point to its journal."""
-    with _opened(file) as root, reading("the file"):
-        attributes = _attributes(root)
+    """The trace in an open file, with its structure checked, and the file's attributes."""
+    with _opened(file) as (root, attributes):
         if attributes.get("format") != FORMAT:
             raise broken("identity", "the file", "is HDF5, but not a trace")
         version = attributes.get("format_version", "")
-        is_later(version)
+        is_later(version)  # Another major version may be laid out in ways that the survey would refuse.
         tree = Survey(file, file.seek(0, os.SEEK_END)).group(root["/"].id)
         return unpack(tree, version), attributes
 
 
 def read_attributes(file: BinaryIO) -> dict[str, str]:
-    with _opened(file) as root, reading("the file"):
-        return _attributes(root)
+    with _opened(file) as (_, attributes):
+        return attributes
 
 
-def _opened(file: BinaryIO) -> h5py.File:
+@contextmanager
+def _opened(file: BinaryIO) -> Iterator[tuple[h5py.File, dict[str, str]]]:
     start = file.read(len(_SIGNATURE))
     if not start:
         raise broken("hdf5", "the file", "is empty")
@@ -71,11 +73,12 @@ def _opened(file: BinaryIO) -> h5py.File:
         kind = "looks like JSON" if start.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{" else "is some other kind of file"
         raise broken("hdf5", "the file", f"{kind}, not an HDF5 trace")
     # Through a Python file object HDF5 takes no lock, so a reader can never be in a writer's way.
-    with reading("the file"):
-        return h5py.File(file, "r")
+    guard = HeapGuard(file)
+    with reading("the file"), h5py.File(guard, "r") as root:
+        yield root, _attributes(root, guard)
 
 
-def _attributes(root: h5py.File) -> dict[str, str]:
+def _attributes(root: h5py.File, guard: HeapGuard) -> dict[str, str]:
     found = {}
     for name in ("format", "format_version", "journal", "journal_offset"):
         if name not in root.attrs:
@@ -83,7 +86,8 @@ def _attributes(root: h5py.File) -> dict[str, str]:
         attribute = root.attrs.get_id(name)
         stored = attribute.get_type()
         if isinstance(stored, h5py.h5t.TypeStringID) and attribute.shape in ((), (1,)):
-            limits.require(f"the attribute {name}", stored.get_size(), limits.TEXT_BYTES, "bytes")
+            length = guard.claimed_length(name) if stored.is_variable_str() else stored.get_size()
+            limits.require(f"the attribute {name}", length, limits.TEXT_BYTES, "bytes")
             value: Any = np.asarray(root.attrs[name]).item()
             found[name] = value.decode(errors="replace") if isinstance(value, bytes) else value
     return found

@@ -61,7 +61,7 @@ def storable(trace: Trace) -> Tree:
 
 
 def save(trace: Trace, path: PathLike, *, force: bool = False) -> Path:
-    """Write a valid trace to `path`, whole or not at all. A file that is there already is replaced only with `force`."""
+    """Write a valid trace to `path`, whole or not at all. An existing file is replaced only with `force`."""
     path = output_path(path, "trace.h5", force=force)
     with concerning(f"{path} was not written, as the trace is not valid"):
         content = hdf5.image(storable(trace), trace.format_version)

@@ -19,7 +19,7 @@ from tracekit.storage.merging import listed_first, take_in
 from tracekit.storage.packing import pack
 from tracekit.trace import Trace
 
-# Besides each time that the journal has doubled, the file is rebuilt when that takes under this share of the run's time.
+# The file is rebuilt each time that the journal has doubled, and whenever that takes under this share of the time.
 _CHEAP = 0.001
 
 
