@@ -5,10 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracekit.seeds import derive_seed
+from tracekit_torch.data.pictures import SIDE
 from tracekit_torch.jobs import Array, Job
 
 MARGIN = 4
 """Pixels of reflected border, within which a picture is cropped back to its size."""
+REFLECTED = np.pad(np.arange(SIDE), MARGIN, "reflect")
+"""For each row or column of a picture with its border, the picture's own."""
+_SPANS = np.lib.stride_tricks.sliding_window_view(REFLECTED, SIDE)
+CROPS = np.stack([_SPANS, _SPANS[:, ::-1]], axis=1)
+"""The rows or columns of a crop, by its first edge and whether it is flipped."""
 
 
 def batches(job: Job, augmented: bool) -> Iterator[tuple[Array, Array | None]]:
@@ -23,3 +29,7 @@ def batches(job: Job, augmented: bool) -> Iterator[tuple[Array, Array | None]]:
         crops = random.integers((2 * MARGIN + 1, 2 * MARGIN + 1, 2), size=(volume, 3)) if augmented else None
         for start in range(0, volume, size):
             yield order[start : start + size], None if crops is None else crops[start : start + size]
+
+
+def count_steps(job: Job) -> int:
+    return job.epochs * -(-len(job.indices) // job.batch_size)

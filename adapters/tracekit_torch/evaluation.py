@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 
 from tracekit_torch.data.loading import load_data
+from tracekit_torch.devices import check_device
 from tracekit_torch.jobs import Array, Score, Setup
-from tracekit_torch.kernels.dense import softmax_loss
+from tracekit_torch.kernels.dense import cross_entropy
 from tracekit_torch.kernels.network import Network
 from tracekit_torch.threads import one_thread
 
@@ -18,16 +19,22 @@ _BATCH = {"cnn": 32, "mlp": 512}
 
 def evaluate(setup: Setup, weights: Mapping[str, Array], indices: Array | None = None, threads: int = 1) -> Score:
     """Score `weights` on these test samples, or on the central test set. `threads` changes only the speed."""
+    check_device(setup.device)
     data = load_data(setup)
     indices = np.arange(data.central) if indices is None else np.asarray(indices, np.int64)
     counts = np.bincount(data.test.targets[indices], minlength=len(data.classes))
     if not len(indices):
         return Score(math.nan, math.nan, counts)
-    # Threads share out whole batches, so each sample meets the same arithmetic however many there are.
-    starts = np.arange(0, len(indices), _BATCH[setup.model])
-    shares = np.array_split(starts, min(max(threads, 1), len(starts)))
-    with one_thread(), ThreadPoolExecutor(len(shares)) as pool:
-        scores = np.hstack(list(pool.map(partial(_score, setup, weights, indices), shares)))
+    if setup.device == "cpu":
+        # Threads share out whole batches, so each sample meets the same arithmetic however many there are.
+        starts = np.arange(0, len(indices), _BATCH[setup.model])
+        shares = np.array_split(starts, min(max(threads, 1), len(starts)))
+        with one_thread(), ThreadPoolExecutor(len(shares)) as pool:
+            scores = np.hstack(list(pool.map(partial(_score, setup, weights, indices), shares)))
+    else:
+        from tracekit_torch.modules import score_with_module
+
+        scores = score_with_module(setup, weights, indices)
     accuracy, loss = scores.mean(axis=1, dtype=np.float64)
     return Score(float(accuracy), float(loss), counts)
 
@@ -40,5 +47,5 @@ def _score(setup: Setup, weights: Mapping[str, Array], indices: Array, starts: A
         for start in starts:
             batch = indices[start : start + _BATCH[setup.model]]
             logits, targets = network.forward(network.prepare(test.take(batch))), test.targets[batch]
-            scores.append(np.stack([logits.argmax(0) == targets, softmax_loss(logits, targets)]))
+            scores.append(np.stack([logits.argmax(0) == targets, cross_entropy(logits, targets)]))
     return np.hstack(scores)

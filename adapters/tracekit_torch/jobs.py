@@ -1,5 +1,6 @@
 """What goes into training and evaluation, and what comes out."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
@@ -70,6 +72,7 @@ class Job:
                 f"Cannot train {self.epochs} epochs at batch size {self.batch_size}: "
                 "the batch size must be at least 1 and the epochs at least 0."
             )
+        object.__setattr__(self, "indices", np.asarray(self.indices, np.int64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +85,13 @@ class Outcome:
     batch_size: int
     epochs: int
     class_counts: Array
-    """Samples of each class in one epoch."""
+    """Samples of each class in one epoch: those of its batches or, with no step, those that the client holds."""
+
+    @classmethod
+    def of(cls, job: Job, weights: Weights, loss_sum: float, steps: int, seconds: float, seen: Array) -> "Outcome":
+        """`loss_sum` and the class counts `seen` add up every step."""
+        loss = loss_sum / int(seen.sum()) if steps else math.nan
+        return cls(weights, loss, steps, seconds, job.batch_size, job.epochs, seen // max(job.epochs, 1))
 
 
 class Score(NamedTuple):

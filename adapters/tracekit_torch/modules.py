@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tracekit_torch.cuda import exclusive_fp32
 from tracekit_torch.data.loading import load_data
-from tracekit_torch.data.pictures import as_floats
 from tracekit_torch.jobs import Array, Setup
 from tracekit_torch.models import layer_shapes
 
@@ -35,5 +35,22 @@ def tensors(setup: Setup, indices: Array, *, test: bool = False) -> tuple[Tensor
     data = load_data(setup)
     split = data.test if test else data.train
     indices = np.asarray(indices, np.int64)
-    inputs = torch.from_numpy(as_floats(split.take(indices)))
-    return inputs.to(setup.device), torch.from_numpy(split.targets[indices]).to(setup.device)
+    inputs = as_floats(torch.from_numpy(split.take(indices)).to(setup.device))
+    return inputs, torch.from_numpy(split.targets[indices]).to(setup.device)
+
+
+def as_floats(samples: Tensor) -> Tensor:
+    """Pixels from 0 to 1, and feature vectors as they are. Pictures cross to the device as bytes."""
+    return samples / 255 if samples.dtype == torch.uint8 else samples
+
+
+def score_with_module(setup: Setup, weights: Mapping[str, Array], indices: Array) -> Array:
+    """Two rows: whether each of these test samples was told right, and its loss."""
+    with exclusive_fp32(), torch.no_grad():
+        module, scores = build_module(setup, weights), []
+        for start in range(0, len(indices), 2048):
+            inputs, targets = tensors(setup, indices[start : start + 2048], test=True)
+            logits = module(inputs)
+            losses = nn.functional.cross_entropy(logits, targets, reduction="none")
+            scores.append(torch.stack([(logits.argmax(1) == targets).float(), losses]))
+        return torch.hstack(scores).cpu().numpy()

@@ -1,6 +1,5 @@
-"""Local training: SGD with momentum, and FedProx's pull towards the weights that a client was sent."""
+"""Local training of a round's clients."""
 
-import math
 import time
 from collections.abc import Sequence
 
@@ -11,12 +10,21 @@ from tracekit_torch.data.loading import load_data
 from tracekit_torch.devices import check_device
 from tracekit_torch.jobs import Job, Outcome, Setup
 from tracekit_torch.kernels.network import Network
+from tracekit_torch.optimizer import Sgd
 from tracekit_torch.threads import one_thread
+
+_FLUSH_STEPS = 128
+_NEGLIGIBLE = 1e-25
 
 
 def train(setup: Setup, jobs: Sequence[Job]) -> list[Outcome]:
     """Each job's outcome. On the CPU it is the same to the bit whatever other jobs share the call."""
     check_device(setup.device)
+    if setup.device != "cpu":
+        from tracekit_torch.cohorts import train_together
+
+        return train_together(setup, jobs)
+    # A run that diverges shows it in its loss, and needs no warning at every step.
     with one_thread(), np.errstate(all="ignore"):
         return [_train_alone(setup, job) for job in jobs]
 
@@ -25,20 +33,18 @@ def _train_alone(setup: Setup, job: Job) -> Outcome:
     data = load_data(setup)
     started = time.perf_counter()
     network = Network(setup, job.weights)
-    indices = np.asarray(job.indices, np.int64)
-    prepared, targets = network.prepare(data.train.take(indices)), data.train.targets[indices]
+    prepared, targets = network.prepare(data.train.take(job.indices)), data.train.targets[job.indices]
     weights, gradient = network.parameters.flat, network.gradient.flat
-    anchor, velocity = weights.copy(), np.zeros_like(weights)
-    losses, seen = [], []
+    learning_rate, momentum = np.array(job.learning_rate, np.float32), np.array(job.momentum, np.float32)
+    sgd = Sgd(weights, weights.copy(), np.zeros_like(weights), learning_rate, momentum, job.proximal_mu or None)
+    seen, losses = [], []
     for rows, crops in batches(job, setup.model == "cnn"):
-        seen.append(targets.take(rows))
+        seen.append(targets[rows])
         losses.append(network.backward(prepared, rows, crops, seen[-1]))
-        if job.proximal_mu:
-            gradient += job.proximal_mu * (weights - anchor)
-        velocity *= job.momentum
-        velocity += gradient
-        weights -= job.learning_rate * velocity
-    counts = np.bincount(np.concatenate(seen) if seen else targets, minlength=len(data.classes)) // max(job.epochs, 1)
-    loss = float(np.concatenate(losses).mean(dtype=np.float64)) if losses else math.nan
-    seconds = time.perf_counter() - started
-    return Outcome(network.parameters.weights(), loss, len(seen), seconds, job.batch_size, job.epochs, counts)
+        sgd.step(gradient)
+        if not len(seen) % _FLUSH_STEPS:
+            # A dead unit's momentum decays into denormal numbers, on which many processors are very slow.
+            sgd.velocity[np.abs(sgd.velocity) < _NEGLIGIBLE] = 0
+    counts = np.bincount(np.concatenate(seen) if seen else targets, minlength=len(data.classes))
+    loss_sum = float(np.concatenate(losses).sum(dtype=np.float64)) if losses else 0.0
+    return Outcome.of(job, network.parameters.weights(), loss_sum, len(seen), time.perf_counter() - started, counts)

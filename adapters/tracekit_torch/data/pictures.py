@@ -9,11 +9,6 @@ SMALL_SIDE = 14
 MNIST_SHAPE = (1, 28, 28)
 
 
-def as_floats(samples: Array) -> Array:
-    """What a model is fed: pixels from 0 to 1, and feature vectors as they are."""
-    return samples / np.float32(255) if samples.dtype == np.uint8 else samples
-
-
 def for_cnn(pictures: Array) -> Array:
     """3x32x32. Grey 28x28 pictures get a black border, and other sizes are resized."""
     if pictures.shape[1:] == MNIST_SHAPE:

@@ -2,17 +2,14 @@
 
 import numpy as np
 
-from tracekit_torch.batches import MARGIN
+from tracekit_torch.batches import CROPS, MARGIN, REFLECTED
 from tracekit_torch.data.pictures import SIDE
 from tracekit_torch.jobs import Array
 from tracekit_torch.kernels.convolution import Convolution
 from tracekit_torch.kernels.dense import Dense
 from tracekit_torch.kernels.parameters import Parameters
 
-_REFLECTED = np.pad(np.arange(SIDE), MARGIN, "reflect")
-_SPANS = np.lib.stride_tricks.sliding_window_view(_REFLECTED, SIDE)
-_COLUMNS = np.stack([_SPANS, _SPANS[:, ::-1]], axis=1)
-"""The columns of a crop, by its left edge and whether it is flipped."""
+_RUN = np.dtype(f"V{3 * SIDE}")
 
 
 class Cnn:
@@ -31,21 +28,19 @@ class Cnn:
     @staticmethod
     def prepare(samples: Array) -> Array:
         """(samples, width, height with its margins, channels), in which a column of any crop is one run of bytes."""
-        prepared = np.empty((len(samples), SIDE, len(_REFLECTED), 3), np.uint8)
+        prepared = np.empty((len(samples), SIDE, len(REFLECTED), 3), np.uint8)
         for channel in range(3):
-            prepared[..., channel] = samples[:, channel].take(_REFLECTED, 1).swapaxes(1, 2)
+            prepared[..., channel] = samples[:, channel].take(REFLECTED, 1).swapaxes(1, 2)
         return prepared
 
     def forward(self, prepared: Array) -> Array:
-        return self._dense.forward(self._convolve(prepared[:, :, MARGIN:-MARGIN].swapaxes(0, 1)))
+        return self._dense.forward(self._convolve(prepared[:, :, MARGIN:-MARGIN]))
 
     def backward(self, prepared: Array, rows: Array, crops: Array | None, targets: Array) -> Array:
         assert crops is not None
         top, left, flipped = crops.T
-        runs = np.ndarray((len(prepared), SIDE, 2 * MARGIN + 1), f"V{3 * SIDE}", prepared, 0, prepared.strides[:3])
-        cropped = (
-            np.ascontiguousarray(runs[rows, _COLUMNS[left, flipped].T, top]).view(np.uint8).reshape(SIDE, -1, SIDE, 3)
-        )
+        runs = np.ndarray((len(prepared), SIDE, 2 * MARGIN + 1), _RUN, prepared, 0, prepared.strides[:3])
+        cropped = runs[rows[:, None], CROPS[left, flipped], top[:, None]].view(np.uint8).reshape(-1, SIDE, SIDE, 3)
         losses, delta = self._dense.backward(self._convolve(cropped), targets)
         delta = np.dot(self._dense_weight.T, delta).reshape(self._maps.shape)
         self._second.backward(delta.transpose(2, 0, 1, 3))
@@ -53,8 +48,8 @@ class Cnn:
         return losses
 
     def _convolve(self, pictures: Array) -> Array:
-        """The dense layers' inputs, from pictures as (width, samples, height, channels)."""
-        self._pictures[...] = pictures.transpose(0, 3, 2, 1)
+        """The dense layers' inputs, from pictures as (samples, width, height, channels)."""
+        self._pictures[...] = pictures.transpose(1, 3, 2, 0)
         self._pictures /= 255
         self._first.forward()
         self._second.forward()

@@ -13,7 +13,6 @@ from tracekit_torch.jobs import Array
 
 _KERNEL = 5
 _STRIP = _KERNEL + 1
-_ZERO = np.zeros((), np.float32)
 
 
 class Convolution:
@@ -40,6 +39,7 @@ class Convolution:
         self._corners = self._sums.reshape(windows, 4, filters, windows, size)
         self._winners = np.empty(self._corners.shape, bool)
         self._largest = np.empty((windows, filters, windows, size), np.float32)
+        self._zeros = np.zeros_like(self._largest)
         self.outputs = np.empty_like(self._largest)
 
     def forward(self) -> None:
@@ -49,11 +49,11 @@ class Convolution:
         # Adding the bias and ReLU both keep the order, so they can wait until pooling has left a quarter.
         np.maximum.reduce(self._corners, 1, out=self._largest)
         np.add(self._largest, self._bias[:, None, None], self.outputs)
-        np.maximum(self.outputs, _ZERO, out=self.outputs)
+        np.maximum(self.outputs, self._zeros, out=self.outputs)
 
     def backward(self, delta: Array) -> None:
         """Write the layer's gradient, given the gradient at `outputs`."""
-        waiting = self.outputs > _ZERO
+        waiting = self.outputs > self._zeros
         delta = delta * waiting
         np.einsum("wfhn->f", delta, out=self._bias_gradient)
         np.equal(self._corners, self._largest[:, None], self._winners)

@@ -6,8 +6,6 @@ import numpy as np
 
 from tracekit_torch.jobs import Array
 
-_ZERO = np.zeros((), np.float32)
-
 
 class Dense:
     """The passes for batches of one size. Inputs are (features + 1, size), and their last row is all ones."""
@@ -15,36 +13,42 @@ class Dense:
     def __init__(self, layers: Sequence[Array], gradients: Sequence[Array], size: int) -> None:
         self._layers, self._gradients = layers, gradients
         self._hidden = [np.ones((len(layer) + 1, size), np.float32) for layer in layers[:-1]]
-        self._columns = np.arange(size)
+        # ReLU against an array of zeros is several times faster than against a scalar.
+        self._steps = [
+            (layer, hidden[:-1], hidden, np.zeros_like(hidden))
+            for layer, hidden in zip(layers[:-1], self._hidden, strict=True)
+        ]
         self._size = np.array(size, np.float32)
 
     def forward(self, inputs: Array) -> Array:
         """The logits, (classes, size)."""
-        for layer, hidden in zip(self._layers, self._hidden, strict=False):
-            np.dot(layer, inputs, hidden[:-1])
-            inputs = np.maximum(hidden, _ZERO, out=hidden)
-        return np.dot(self._layers[-1], inputs)
+        for layer, sums, hidden, zeros in self._steps:
+            layer.dot(inputs, sums)
+            inputs = np.maximum(hidden, zeros, out=hidden)
+        return self._layers[-1].dot(inputs)
 
     def backward(self, inputs: Array, targets: Array) -> tuple[Array, Array]:
         """Write the mean loss's gradients. Returns each sample's loss, and the gradient at the first layer's output."""
         delta = self.forward(inputs)
-        losses = softmax_loss(delta, targets)
-        delta[targets, self._columns] -= 1
+        losses = cross_entropy(delta, targets)
         delta /= self._size
         for index in range(len(self._hidden), 0, -1):
             hidden = self._hidden[index - 1]
-            np.dot(delta, hidden.T, self._gradients[index])
-            delta = np.dot(self._layers[index].T, delta)
+            delta.dot(hidden.T, self._gradients[index])
+            delta = self._layers[index].T.dot(delta)
             delta *= np.sign(hidden)
             delta = delta[:-1]
-        np.dot(delta, inputs.T, self._gradients[0])
+        delta.dot(inputs.T, self._gradients[0])
         return losses, delta
 
 
-def softmax_loss(logits: Array, targets: Array) -> Array:
-    """Each sample's cross-entropy. `logits` turn into probabilities."""
+def cross_entropy(logits: Array, targets: Array) -> Array:
+    """Each sample's loss. `logits`, which must be contiguous, turn into its gradient."""
+    flat, places = logits.ravel(), np.arange(len(targets))
+    places += targets * len(targets)
     logits -= np.maximum.reduce(logits)
-    chosen = logits[targets, np.arange(len(targets))]
+    chosen = flat[places]
     totals = np.add.reduce(np.exp(logits, logits))
     logits /= totals
+    flat[places] -= 1
     return np.log(totals) - chosen

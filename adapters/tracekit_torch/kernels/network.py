@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from tracekit_torch.jobs import Array, Setup
 from tracekit_torch.kernels.cnn import Cnn
 from tracekit_torch.kernels.mlp import Mlp
@@ -29,7 +31,16 @@ class Network:
 
     def backward(self, prepared: Array, rows: Array, crops: Array | None, targets: Array) -> Array:
         """Write the gradient of the batch's mean loss to `gradient`, and return each sample's loss."""
-        return self._kernel(len(rows)).backward(prepared, rows, crops, targets)
+        size, most = len(rows), self._kind.largest_batch
+        if size <= most:
+            return self._kernel(size).backward(prepared, rows, crops, targets)
+        # A large batch goes through in parts, whose scratch space fits the processor's cache.
+        total, losses = np.zeros_like(self.gradient.flat), []
+        for part in (slice(start, start + most) for start in range(0, size, most)):
+            losses.append(self.backward(prepared, rows[part], None if crops is None else crops[part], targets[part]))
+            total += self.gradient.flat * (len(losses[-1]) / size)
+        self.gradient.flat[...] = total
+        return np.concatenate(losses)
 
     def _kernel(self, size: int) -> Cnn | Mlp:
         if size not in self._kernels:
