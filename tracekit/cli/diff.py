@@ -29,7 +29,7 @@ def command(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare two traces' clients, participation and curves.
+    """Compare two traces' clients, participation and curves. A is the reference.
 
     Exits with 0 if they are the same, 1 if not, and 2 on trouble. Clocks, bytes and provenance are only shown.
     """

@@ -19,7 +19,10 @@ def command(
     ] = None,
     force: Force = False,
 ) -> None:
-    """Plot traces or a study in one HTML page that needs no other file."""
+    """Plot traces or a study in one HTML page that needs no other file.
+
+    Give it traces, of which the first is the reference, or the folder of one study.
+    """
     from tracekit.reports import report
 
     page = report(inputs, output, figures=figures, force=force)

@@ -63,7 +63,7 @@ def print_rounds(summary: Summary) -> None:
             ]
         )
     if rows:
-        table(["", "a round", *STATUSES, "median time", "longest"], rows)
+        table(["", "a round", *STATUSES, "median compute", "longest"], rows)
     for sentence in sentences:
         line(sentence)
 

@@ -33,8 +33,10 @@ def others(length: int, taken: Ints) -> Ints:
 
 def common_codes(a: Text, b: Text) -> tuple[Ints, Ints, Sequence[str]]:
     """Both columns as positions in one list of names, and that list."""
-    names = list(dict.fromkeys([*a.names, *b.names]))
-    return a.positions_in(names), b.positions_in(names), names
+    if a.names == b.names:
+        return a.codes.astype(np.int64), b.codes.astype(np.int64), a.names
+    both = Text.of([*a.names, *b.names])
+    return both.codes[: len(a.names)][a.codes], both.codes[len(a.names) :][b.codes], both.names
 
 
 def unequal(a: Column, rows_a: Ints, b: Column, rows_b: Ints, *, counts: bool = False) -> Mask:

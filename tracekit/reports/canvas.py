@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from tracekit.statistics.labels import Floats
 from tracekit.wording import number, shortened
 
 WIDTH = 11.0
@@ -61,8 +63,14 @@ def whole_numbers(axis: Axis, most: int = 6) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
 
 
+def spans_magnitudes(values: Floats) -> bool:
+    """Whether the largest values, such as a diverging loss or a timeout, would flatten the rest on a linear axis."""
+    finite = values[np.isfinite(values)]
+    return bool(finite.size and finite.min() > 0 and finite.max() > 100 * np.percentile(finite, 25))
+
+
 def plain_logarithms(axis: Axis) -> None:
     """Ticks for a logarithmic axis. Matplotlib's own are formulas, which are switched off."""
     axis.set_major_locator(LogLocator(numticks=6))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+    axis.set_major_formatter("{x:,g}")
     axis.set_minor_formatter(NullFormatter())

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from tracekit.comparison.matching import match
 from tracekit.reports.bands import Band, band_of
-from tracekit.reports.canvas import COLOURS, WIDTH, label, plain_logarithms, whole_numbers
+from tracekit.reports.canvas import COLOURS, WIDTH, label, plain_logarithms, spans_magnitudes, whole_numbers
 from tracekit.reports.page import Plot
 from tracekit.statistics import alignment, display_scale, is_accuracy
 from tracekit.statistics.metrics import unit_of
@@ -58,8 +58,14 @@ def curve_plots(series: Sequence[Series], metrics: Sequence[str], *, gaps: bool)
             band_of([Curve(rounds, values * display_scale(name, values)) for rounds, values in own]) if own else None
             for own in curves
         ]
+        logarithmic = spans_magnitudes(np.concatenate([band.values for band in bands if band]))
+        if logarithmic:
+            # The deviation of a run that diverges would cover the whole plot.
+            bands = [band and band._replace(noise=band.noise * np.nan) for band in bands]
         with_gaps = gaps and name != ALIGNMENT and bands[0] is not None and any(bands[1:])
-        figure = _figure(name + " (%)" * percent, series, bands, ("gap" + " (points)" * percent) * with_gaps)
+        figure = _figure(
+            name + " (%)" * percent, series, bands, ("gap" + " (points)" * percent) * with_gaps, logarithmic
+        )
         plots.append(Plot(name, figure, _caption(name, max(map(len, curves)), bands, series[0].title * with_gaps)))
     return plots
 
@@ -71,17 +77,13 @@ def _caption(name: str, runs: int, bands: Sequence[Band | None], reference: str)
             "Update alignment, ‖Σ wΔ‖² / Σ w²‖Δ‖²: 1 when the clients' updates are unrelated, and at most their "
             "number, when all agree. It is not a variance ratio."
         )
-    if runs > 1:
-        text += f" Lines are means of up to {runs} runs, and bands one standard deviation between them."
-    elif any(band and np.isfinite(band.noise).any() for band in bands):
-        text += " A band is one standard deviation of the run's own round-to-round jitter."
+    text += f" Lines are means of up to {runs} runs." * (runs > 1)
+    if any(band and np.isfinite(band.noise).any() for band in bands):
+        source = "between the runs" if runs > 1 else "of the run's own round-to-round jitter"
+        text += f" A band is one standard deviation {source}."
     if any(band and np.isnan(band.values).any() for band in bands):
         text += " A line breaks off where a run is NaN or infinite."
-    if reference:
-        smoothed = bands[0] and len(bands[0].rounds) >= _LONG
-        text += f" Below: each line minus “{reference}”"
-        text += f"; over {_LONG} rounds or more it is faint, under its {_SMOOTHING}-round mean." if smoothed else "."
-    return text
+    return text + (f" Below: each line minus “{reference}”." if reference else "")
 
 
 def _panels(series: Sequence[Series], bands: Sequence[Band | None]) -> list[tuple[str, list[int]]]:
@@ -97,7 +99,9 @@ def _panels(series: Sequence[Series], bands: Sequence[Band | None]) -> list[tupl
     ] or [("", [])]
 
 
-def _figure(quantity: str, series: Sequence[Series], bands: Sequence[Band | None], gap: str) -> Figure:
+def _figure(
+    quantity: str, series: Sequence[Series], bands: Sequence[Band | None], gap: str, logarithmic: bool
+) -> Figure:
     panels, reference = _panels(series, bands), bands[0]
     across, heights = min(len(panels), _ACROSS), [3.0, 1.6] if gap else [3.0]
     down = -(-len(panels) // across)
@@ -118,7 +122,7 @@ def _figure(quantity: str, series: Sequence[Series], bands: Sequence[Band | None
             handles[member] = _draw(cell[0], band, **style)
             if gap and reference:
                 _draw_gap(cell[1], band, reference, **style)
-        _decorate(cell, title, [quantity, gap] if position % across == 0 else [], bands)
+        _decorate(list(cell), title, [quantity, gap] if position % across == 0 else [], logarithmic)
         if len(series) > 1:
             titles = [label(series[member].title, 36) for member in handles]
             if across > 1:
@@ -141,11 +145,14 @@ def _draw_gap(axes: Axes, band: Band, reference: Band, **style: Any) -> None:
     rounds, gaps = band.rounds[here], band.values[here] - reference.values[there]
     if len(rounds) >= _LONG:
         axes.plot(rounds, gaps, color=style["color"], linewidth=0.6, alpha=0.3)
-        rounds, gaps = (np.convolve(part, np.ones(_SMOOTHING) / _SMOOTHING, "valid") for part in (rounds, gaps))
+        rounds = rounds[_SMOOTHING // 2 : -(_SMOOTHING // 2)]
+        gaps = np.convolve(gaps, np.ones(_SMOOTHING), "valid") / _SMOOTHING
+    smoothed = f" (bold: {_SMOOTHING}-round mean)" * (len(here) >= _LONG)
+    axes.set_title(f"Minus the black line{smoothed}", fontsize=9, color="#57606a")
     _draw(axes, Band(rounds, gaps, np.full(len(gaps), np.nan)), **style)
 
 
-def _decorate(cell: Sequence[Axes], title: str, quantities: Sequence[str], bands: Sequence[Band | None]) -> None:
+def _decorate(cell: Sequence[Axes], title: str, quantities: Sequence[str], logarithmic: bool) -> None:
     cell[0].set_title(label(title, 40))
     cell[-1].set_xlabel("round")
     for axes, quantity in zip(cell, quantities, strict=False):
@@ -157,8 +164,6 @@ def _decorate(cell: Sequence[Axes], title: str, quantities: Sequence[str], bands
         cell[1].sharex(cell[0])
         cell[1].axhline(0, color="black", linewidth=1, zorder=1)
         cell[0].tick_params(labelbottom=False)
-    values = np.concatenate([band.values[np.isfinite(band.values)] for band in bands if band])
-    # One diverging run must not flatten all the others.
-    if values.size and values.min() > 0 and values.max() > 100 * np.percentile(values, 25):
+    if logarithmic:
         cell[0].set_yscale("log")
         plain_logarithms(cell[0].yaxis)

@@ -13,7 +13,7 @@ from tracekit.reports.page import Plot
 from tracekit.statistics.fleet import TITLES
 from tracekit.statistics.grids import MixGrid, evenly_by_volume, mix_grid
 from tracekit.statistics.labels import Floats, Mixes
-from tracekit.wording import counted, number
+from tracekit.wording import counted, listed, number
 
 NAMED_CLIENTS = 40
 _DRAWN_CLIENTS = 200
@@ -52,6 +52,8 @@ def mix_plot(name: str, ids: Sequence[str], mixes: Mixes) -> list[Plot]:
     pooled.set_yticks([0], ["pooled"], fontweight="bold")
     pooled.tick_params(bottom=False)
     caption = f"Each client's label mix and volume. The label skew is {mixes.skew:.3f}."
+    commonest = [f"{mixes.names[one]} {mixes.pooled[one]:.1%}" for one in mixes.ranked[: _COLOURED_LABELS + 1]]
+    caption += f" Pooled: {listed(commonest, _COLOURED_LABELS)}."
     if len(clients) < len(held):
         caption += (
             f" Drawn are {len(clients)} of {len(held):,} clients, evenly spaced in volume; “pooled” is all of them."

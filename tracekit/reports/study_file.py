@@ -74,7 +74,7 @@ class StudyFile(BaseModel):
     @model_validator(mode="after")
     def _matrix_fits_the_arms(self) -> Self:
         if matrix := self.mse_matrix:
-            square = all(len(row) == len(matrix.arms) for row in [matrix.values, *matrix.values])
+            square = {len(matrix.values), *map(len, matrix.values)} == {len(matrix.arms)}
             if not square or not set(matrix.arms) <= set(self.arms):
                 raise ValueError("mse_matrix does not have a row and a column for each of its arms")
         return self
