@@ -1,0 +1,123 @@
+"""`record`: one line that attaches the right half of the recorder to whatever it is given."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, TypeVar
+
+from flwr.app import Context
+from flwr.server import Server
+from flwr.server.strategy import Strategy as LegacyStrategy
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import Strategy
+
+from tracekit.errors import TracekitError
+from tracekit.files import PathLike
+from tracekit_flower.probe import record_client
+from tracekit_flower.recorder.grid import is_simulated
+from tracekit_flower.recorder.hooks import own_watcher
+from tracekit_flower.recorder.options import Options, recording
+from tracekit_flower.recorder.patches import Shared, intercepted
+from tracekit_flower.recorder.proxies import is_simulation, watch_proxies
+from tracekit_flower.recorder.recorder import Recorder
+from tracekit_flower.recorder.watcher import layers, with_argument
+
+App = TypeVar("App")
+
+
+def record(app: App, path: PathLike | None = None, **options: Any) -> App:
+    """Attach the recorder to one side of a Flower app, and return what to use in its place.
+
+    Parameters
+    ----------
+    app
+        On the server, a ServerApp or a strategy. On a client, a ClientApp, a `client_fn` or a client.
+    path
+        On the server, where the trace goes: `trace.h5` by default. If that is taken, it gets a number.
+    **options
+        On the server: `keep_config`, the keys of the run configuration whose strings are kept; `dataset` and
+        `workload`, the names of the data set and of the model; `keep_labels`, to keep labels and update norms under a
+        strategy that applies differential privacy; `roll_call`, to ask recorded clients for their ids before round 1.
+        On a client: the options of `tracekit_flower.probe.record_client`.
+    """
+    if not isinstance(app, ServerApp | Strategy | LegacyStrategy):
+        if path is not None:
+            raise TracekitError(
+                f"record() was given a path and a {type(app).__name__}. Only the server writes a trace: "
+                "give the path with the ServerApp or the strategy, and call record(app) alone on a client."
+            )
+        return record_client(app, **options)
+    chosen = Options.given(path, options)
+    if isinstance(app, ServerApp):
+        return RecordedServerApp(app, chosen)  # type: ignore[return-value]
+    (_attach_to_start if isinstance(app, Strategy) else _attach_to_servers)(app, chosen)
+    return app
+
+
+def _on_grid(options: Options, grid: Grid, config: Any) -> AbstractContextManager[Recorder]:
+    return recording(options, is_simulated(grid), config, getattr(grid.run, "fab_id", None))
+
+
+class RecordedServerApp(ServerApp):
+    """A ServerApp that runs another one, recorded."""
+
+    def __init__(self, app: ServerApp, options: Options) -> None:
+        super().__init__()
+        self.app, self.options = app, options
+
+    def __call__(self, grid: Grid, context: Context) -> None:
+        if own_watcher() is not None:  # `tracekit record` or a replay is recording already.
+            self.app(grid, context)
+            return
+        with _on_grid(self.options, grid, context.run_config) as recorder:
+            self.app(recorder.grid(grid, roll_call=self.options.roll_call), context)
+
+    def main(self) -> Any:
+        return self.app.main()
+
+    def lifespan(self) -> Any:
+        return self.app.lifespan()
+
+
+def _attach_to_start(strategy: Any, options: Options) -> None:
+    def start(*arguments: Any, **keywords: Any) -> Any:
+        with ExitStack() as stack:
+            if own_watcher() is None:
+
+                def recorded(grid: Grid) -> Grid:
+                    recorder = stack.enter_context(_on_grid(options, grid, {}))
+                    return recorder.grid(grid, roll_call=options.roll_call)
+
+                arguments, keywords = with_argument(unrecorded, "grid", recorded, arguments, keywords)
+            # Looked up again, now that the recorder's hooks are in place.
+            del strategy.start
+            stack.callback(setattr, strategy, "start", start)
+            return strategy.start(*arguments, **keywords)
+
+    unrecorded = strategy.start
+    strategy.start = start
+
+
+_marked: dict[int, Options] = {}
+
+
+def _fit(server: Server, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    options = next((_marked[id(layer)] for layer in layers(server.strategy) if id(layer) in _marked), None)
+    if options is None or own_watcher() is not None:
+        return method(*arguments, **keywords)
+    manager = server.client_manager()
+    with recording(options, is_simulation(manager), {}, None) as recorder:
+        watch_proxies(recorder, manager)
+        return method(*arguments, **keywords)
+
+
+_SERVERS = Shared(lambda: intercepted(Server, {"fit": _fit}))
+
+
+def _attach_to_servers(strategy: Any, options: Options) -> None:
+    """Record any Server that is given `strategy`, which alone cannot tell when a run ends. The patch goes with it."""
+    stack = ExitStack()
+    stack.enter_context(_SERVERS.held())
+    _marked[id(strategy)] = options
+    stack.callback(_marked.pop, id(strategy), None)
+    weakref.finalize(strategy, stack.close)

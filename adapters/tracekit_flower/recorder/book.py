@@ -1,0 +1,208 @@
+"""The recorder's state: it takes in requests, answers and metrics, and decides when a round is stored."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from tracekit.schema import Round
+from tracekit_flower.recorder import profiles, values
+from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
+from tracekit_flower.recorder.ledger import Ledger
+from tracekit_flower.recorder.messages import WEIGHT_KEYS
+from tracekit_flower.recorder.roster import Node
+from tracekit_flower.recorder.rounds import OpenRound, fill
+
+_FREE_CHECKPOINTS = 4
+
+
+class Book:
+    """One run's rounds. It is not thread-safe: the Recorder holds the lock."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        label_names: Mapping[str, str],
+        amend: Callable[[Round], Round],
+        on_round: Callable[[Round], object],
+    ) -> None:
+        self.ledger, self.roster = ledger, ledger.roster
+        self.label_names, self.amend, self.on_round = label_names, amend, on_round
+        self.list_nodes: Callable[[], Collection[Node]] | None = None
+        self.weight_keys: tuple[str, ...] = WEIGHT_KEYS
+        self.current: OpenRound | None = None
+        self.announced = False
+        """Whether a strategy has named the round, which then counts for more than what messages say."""
+        self.steered = False
+        """Whether a strategy's methods tell when to store a round, so that the Grid need not guess."""
+        self.withholding = False
+        """Whether labels and clients' update norms are left out of the trace."""
+        self.has_reports = self.has_central_metrics = False
+        self._origin, self._offset, self._listed, self._usual_entries = monotonic(), 0, False, 0
+        self._latest: Round | None = None
+
+    @property
+    def number(self) -> int:
+        return self.current.number if self.current else 0
+
+    def restart(self) -> None:
+        """A strategy starts counting from 1. After an earlier one, the trace counts on."""
+        self._offset = self.number
+
+    def enter(self, stated: object, *, training: bool = False) -> OpenRound:
+        """Go to the round that the app calls `stated`. Training never goes back, nor into round 0."""
+        number = values.count(stated)
+        if number is None:
+            return self._open(self.number)
+        if training and number + self._offset < max(self.number, 1):
+            self._offset = self.number + 1 - number
+        return self._open(max(number + self._offset, self.number))
+
+    def _open(self, number: int) -> OpenRound:
+        previous = self.current
+        if previous is not None and previous.number == number:
+            return previous
+        try:
+            self.finish()
+        finally:
+            if previous is not None:
+                previous.release()
+                self._usual_entries = len(previous.entries)
+            self.current = OpenRound(number, monotonic())
+        return self.current
+
+    def see(self, nodes: Collection[Node]) -> None:
+        self.roster.see(nodes, monotonic())
+        self._listed = True
+
+    def look(self) -> None:
+        """Ask who is online."""
+        if self.list_nodes is not None:
+            self.see(self.list_nodes())
+
+    def identify(self, node: Node, name: str | None) -> None:
+        self.roster.identify(self.roster.member(node, monotonic()), name)
+
+    def _count_nodes(self, current: OpenRound) -> None:
+        if current.nodes_online is None:
+            if not self._listed:
+                self.look()
+            current.nodes_online = len(self.roster.online) if self._listed else None
+
+    def send(self, requests: Sequence[Request]) -> list[Exchange]:
+        if not requests:
+            return []
+        members = [self.roster.member(request.node, monotonic()) for request in requests]
+        first = requests[0]
+        if self.announced and self.current is not None:
+            current = self.current
+        elif first.number is not None:
+            current = self.enter(first.number, training=first.phase == "train")
+        else:
+            follows = self.current.is_followed_by(members, requests) if self.current else first.phase == "train"
+            current = self._open(self.number + follows)
+        for member in members:
+            if member.first_round is None:
+                member.first_round = current.number
+        self._count_nodes(current)
+        now = monotonic()
+        return [current.send(member.current, request, now) for member, request in zip(members, requests, strict=True)]
+
+    def answer(self, exchange: Exchange, answer: Answer, arrived: float | None) -> None:
+        """Take in an answer. With no time of arrival, it came too late for the app and only tells about the client."""
+        answered = arrived is not None and answer.status in ("ok", "error")
+        self._learn(exchange, answer)
+        if arrived is None:
+            answer = Answer("timeout", answer.report)
+        fill(exchange.entry, answer, arrived - exchange.sent if arrived is not None and answered else None)
+        if self.withholding:
+            exchange.entry.pop("update_norm", None)
+        current = self.current
+        if current is not None and exchange.round == current.number:
+            current.waiting.discard(exchange)
+            current.unsaved, current.ended = True, current.ended if arrived is None else monotonic()
+            if answer.status == "ok" and exchange.model and answer.weight != 0:
+                current.update.add(exchange.model, answer.model, 1.0 if answer.weight is None else answer.weight)
+        else:
+            self._revise(exchange)
+        exchange.model = {}
+
+    def _learn(self, exchange: Exchange, answer: Answer) -> None:
+        member, phase, report = exchange.member.current, exchange.entry["phase"], answer.report
+        if answer.status in ("ok", "error"):
+            member.alive = max(member.alive, exchange.sent)
+        if report is not None:
+            self.has_reports = True
+            self.roster.identify(member, report.id)
+        said = (report.claims if report else {}, answer.weight)
+        if answer.status == "ok" and said != member.last_said.get(phase):
+            member.last_said[phase] = said
+            facts = profiles.facts_in(said[0], self.label_names)
+            facts = profiles.without_labels(facts) if self.withholding else facts
+            member.timeline.observe(exchange.round, profiles.with_weight(facts, phase, answer.weight))
+            self.roster.touched[member] = None
+
+    def _revise(self, exchange: Exchange) -> None:
+        """Put an answer into a round that has been stored already."""
+        self.ledger.rename()
+        fields, key = self.ledger.get(exchange.round), (exchange.member.current.name, exchange.entry["phase"])
+        for entry in fields["clients"]:
+            if (entry["id"], entry["phase"]) == key and entry["status"] != "ok":
+                entry.update(exchange.entry)
+        self.ledger.put(Round.model_validate(fields))
+
+    def add_metrics(self, group: str, given: Mapping[Any, Any], stated: object = None, *, again: bool = False) -> None:
+        """Note metrics of the round `stated`, or of the current one. Seen `again`, they only fill in gaps."""
+        kept, number = values.metrics(given), values.count(stated)
+        if not kept:
+            return
+        self.has_central_metrics |= group == "central"
+        if number is not None and number + self._offset < self.number:
+            number += self._offset
+            fields = self.ledger.get(number) if number in self.ledger else Round(round=number).model_dump()
+            if not kept.keys() <= fields["metrics"][group].keys():
+                fields["metrics"][group] = kept | fields["metrics"][group]
+                self.ledger.put(Round.model_validate(fields))
+            return
+        current = self.enter(stated)
+        known = current.metrics.setdefault(group, {})
+        if not again or not kept.keys() <= known.keys():
+            known.update(kept | known if again else kept)
+            current.unsaved, current.ended = True, monotonic()
+
+    def checkpoint(self) -> None:
+        """Store a round that may be finished, in a loop that does not say when one is."""
+        current, now = self.current, monotonic()
+        if current is None or not current.unsaved:
+            return
+        # A loop that asks one client at a time would otherwise store the round once for each of them.
+        complete = len(current.entries) == self._usual_entries and current.checkpoints <= 4 * _FREE_CHECKPOINTS
+        if current.checkpoints < _FREE_CHECKPOINTS or complete or now >= current.next_checkpoint:
+            self._store(current)
+            current.checkpoints += 1
+            current.next_checkpoint = now + 200 * (monotonic() - now)
+
+    def finish(self) -> None:
+        """Store the current round, which is over."""
+        current = self.current
+        if current is None or (current.number == 0 and not current.entries and not current.metrics):
+            return
+        if current.unsaved:
+            self._store(current)
+        if not current.announced_finished and self._latest is not None:
+            current.announced_finished = True
+            self.on_round(self._latest)
+
+    def _store(self, current: OpenRound) -> None:
+        self._count_nodes(current)
+        self.settle()
+        self._latest = self.amend(Round.model_validate(current.fields(self._origin)))
+        self.ledger.put(self._latest)
+        self._listed = current.unsaved = False
+        self.ledger.write()
+
+    def settle(self) -> None:
+        """Decide who is who, as far as that can be told by now."""
+        if self.roster.undecided:
+            self.look()
+            self.roster.settle()
+        self.ledger.rename()
