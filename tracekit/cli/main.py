@@ -1,5 +1,6 @@
 """The entry point: finds the subcommand, and turns users' mistakes into messages."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -54,6 +55,8 @@ def build(names: Sequence[str]) -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. It always ends in `SystemExit`."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     logger, notes = logging.getLogger("tracekit"), Notes()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(notes)

@@ -29,6 +29,7 @@ LabelMap = Annotated[
 ]
 Clients = Annotated[int | None, _option(_FLEET, "Draw a fleet of this size from the recorded one.")]
 Deadline = Annotated[float | None, _option(_FLEET, "Drop clients that take longer on the simulated clock (seconds).")]
+TimingFrom = Annotated[Path | None, _option(_FLEET, "Take the clients' speeds from this trace.", metavar="TRACE")]
 
 Rounds = Annotated[int | None, _option(_TRAINING, "Rounds to run. Default: as many as the trace has.")]
 Seed = Annotated[int | None, _option(_TRAINING, "Seed of samples, shuffles and sampling. Default: not the trace's.")]

@@ -19,7 +19,14 @@ def seal(message: Message, assignment: Assignment) -> None:
 
 def unseal(message: Message) -> Assignment:
     """Take the assignment out of `message`."""
-    fields = json.loads(str(message.content.pop(KEY)["json"]))
+    assignment = peek(message)
+    del message.content[KEY]
+    return assignment
+
+
+def peek(message: Message) -> Assignment:
+    """The assignment in `message`, which keeps it."""
+    fields = json.loads(str(message.content[KEY]["json"]))
     for split in ("train", "evaluate"):
         fields[split] = {name: tuple(run) for name, run in fields[split].items()}
     return Assignment(**fields)

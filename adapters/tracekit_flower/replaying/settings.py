@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tracekit.files import PathLike
-
-Overrides = str | Sequence[str] | Mapping[str, Any] | None
+from tracekit_flower.overrides import Overrides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +29,15 @@ class Settings:
     scale: float = 1.0
     """What every client's volume is multiplied by."""
     labels: str | None = None
-    """"exact", or "distinct" for the thesis's Algorithm 1."""
+    """Either "exact", or "distinct" for the thesis's Algorithm 1."""
     label_map: str | Mapping[str, str] | None = None
     """The data set's class for each of the trace's labels, or "order"."""
     clients: int | None = None
     """The size of a fleet drawn from the recorded one."""
     deadline: float | None = None
     """Simulated seconds after which a round goes on without its stragglers."""
+    timing_from: PathLike | None = None
+    """Another trace, from whose clients of the same ids the speeds are taken."""
     strategy: str | None = None
     """One of Flower's strategies with its options, such as "fedprox:mu=0.1"."""
     model: str | None = None
@@ -55,6 +55,6 @@ class Settings:
     epochs_key: str | None = None
     """The app's run-config key for the epochs, if it is not a usual one."""
     engine: str = "local"
-    """"local", or "flower" for Flower's simulation runtime."""
+    """Either "local", or "flower" for Flower's simulation runtime."""
     ray_address: str | None = None
     """A running Ray cluster, which implies the "flower" engine."""

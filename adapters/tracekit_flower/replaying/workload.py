@@ -24,7 +24,7 @@ class Workload(Protocol):
     def client(self, plan: Plan) -> Callable[[], ClientApp]:
         """A small, picklable maker of the ClientApp, which unseals each message, obeys it and reports what it did."""
 
-    def serve(self, grid: Grid, plan: Plan) -> None:
+    def serve(self, grid: Grid, plan: Plan) -> object:
         """Run the ServerApp for `plan.rounds` rounds."""
 
     def advice(self, factor: str) -> str:

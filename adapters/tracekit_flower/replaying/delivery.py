@@ -1,0 +1,86 @@
+"""The grid next to the engine: it hands out assignments, stages the planned failures and checks what comes back."""
+
+import json
+from collections.abc import Iterable
+
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+
+from tracekit.planning.assignments import Assignment
+from tracekit_flower.engines.grids import GridWrapper
+from tracekit_flower.engines.internals import EXPIRED, RAISED, UNREACHABLE, error_reply
+from tracekit_flower.probe import REPORT_KEY
+from tracekit_flower.recorder import phase_of, read_report
+from tracekit_flower.replaying.envelope import seal
+from tracekit_flower.replaying.participation import Participation
+from tracekit_flower.replaying.verification import Verification
+
+_CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
+Sent = tuple[Message, Assignment]
+
+
+class DeliveryGrid(GridWrapper):
+    def __init__(self, inner: Grid, participation: Participation, verification: Verification) -> None:
+        super().__init__(inner)
+        self.participation, self.verification = participation, verification
+        self._pushed: dict[str, Sent] = {}
+        self._staged: dict[str, Message] = {}
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        live, staged = self._prepare(messages)
+        if live:
+            self.inner.push_messages([message for message, _ in live])
+        self._pushed.update({message.metadata.message_id: (message, assignment) for message, assignment in live})
+        self._staged.update({reply.metadata.reply_to_message_id: reply for reply in staged})
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        wanted = list(message_ids)
+        live = [name for name in wanted if name in self._pushed]
+        replies = list(self.inner.pull_messages(live)) if live else []
+        for reply in replies:
+            self._inspect(*self._pushed.pop(reply.metadata.reply_to_message_id), reply)
+        return replies + [self._staged.pop(name) for name in wanted if name in self._staged]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        live, staged = self._prepare(messages)
+        replies = list(self.inner.send_and_receive([message for message, _ in live], timeout=timeout)) if live else []
+        for sent, reply in zip(live, replies, strict=True):
+            self._inspect(*sent, reply)
+        return replies + staged
+
+    def _prepare(self, messages: Iterable[Message]) -> tuple[list[Sent], list[Message]]:
+        """The messages that go out, and the replies to those that do not."""
+        run, live, staged = self.participation, [], []
+        for message in messages:
+            node, phase = message.metadata.dst_node_id, phase_of(message)
+            assignment = run.plan.assignment(run.clients[node], run.round)
+            status = run.turns[node].status if phase and run.turns else "ok"
+            share = assignment.train if phase == "train" else assignment.evaluate
+            if status != "ok":
+                staged.append(error_reply(message, _CODES[status], f"The plan has this client fail ({status})."))
+            elif phase and not any(count for _, count in share.values()):
+                staged.append(self._idle(message, assignment))
+            else:
+                seal(message, assignment)
+                live.append((message, assignment))
+        return live, staged
+
+    def _idle(self, message: Message, assignment: Assignment) -> Message:
+        """Apps and strategies divide by the number of samples, so a client with none is recorded but never run."""
+        refusal = error_reply(message, RAISED, "This client has no samples.")
+        self.participation.substitutes[message.metadata.message_id] = refusal
+        profile = {"batch_size": assignment.batch_size, "epochs": assignment.epochs, "volume": 0, "label_counts": {}}
+        if phase_of(message) == "evaluate":
+            profile = {"eval_volume": 0, "eval_label_counts": {}}
+        report = json.dumps({"id": assignment.id, "profile": profile})
+        return Message(RecordDict({REPORT_KEY: ConfigRecord({"report": report})}), reply_to=message)
+
+    def _inspect(self, message: Message, assignment: Assignment, reply: Message) -> None:
+        if reply.has_error():
+            self.participation.fail(f"Client {assignment.id} failed in round {assignment.round}:\n{reply.error.reason}")
+        elif phase_of(message) == "train":
+            report = read_report(reply)
+            if problem := self.verification.compare(assignment, report.profile if report else None):
+                self.participation.fail(problem)

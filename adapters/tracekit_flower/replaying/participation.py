@@ -1,0 +1,114 @@
+"""Who takes part: the plan's picks, imposed on whatever the server would have chosen."""
+
+import random
+from collections.abc import Iterable, Sequence
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from tracekit.errors import ReplayError
+from tracekit.planning import Plan
+from tracekit.planning.assignments import Turn
+from tracekit.schema import Phase
+from tracekit.seeds import derive_seed
+from tracekit_flower.engines.grids import GridWrapper
+from tracekit_flower.recorder import phase_of, round_of
+
+
+
+class Participation:
+    """Where a run stands in its plan. Rounds are synchronous, so every grid of the run can go by this."""
+
+    def __init__(self, plan: Plan, nodes: Iterable[int]) -> None:
+        self.plan, self.nodes = plan, sorted(nodes)
+        self.clients = {node: client for client, node in enumerate(self.nodes)}
+        self.round = 0
+        self.phase: Phase | None = None
+        self.turns: dict[int, Turn] | None = None
+        """By node, for the phase in progress. None where the plan leaves the choice to the app."""
+        self.substitutes: dict[str, Message] = {}
+        """Replies that the server gets in place of the recorded ones, by the id of the message that they answer."""
+        self.failure: ReplayError | None = None
+        self.counts_from_zero = False
+
+    def fail(self, reason: str) -> None:
+        """Note why the run must stop. It is raised by `check`, once the recorder has seen the replies."""
+        self.failure = self.failure or ReplayError(reason)
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def enter(self, round: int, phase: Phase) -> bool:
+        """Move on to this phase of this round, and tell whether it is a new one."""
+        if (round, phase) == (self.round, self.phase):
+            return False
+        if round > self.plan.rounds:
+            self.fail(f"The app went on to round {round}, but the plan ends with round {self.plan.rounds}.")
+            self.check()
+        turns = self.plan.turns(round, phase) if round else None
+        self.turns = None if turns is None else {self.nodes[turn.client]: turn for turn in turns}
+        self.round, self.phase = round, phase
+        return True
+
+    def pick(self, size: int, during: tuple[int, Phase] | None) -> list[int]:
+        """The nodes for a sampler that wants `size` of them, `during` a round's phase if that is known."""
+        self.check()
+        if during:
+            self.enter(*during)
+            if self.turns is not None:
+                return list(self.turns)
+        generator = random.Random(derive_seed(self.plan.seed, "app's pick", self.round))
+        return sorted(generator.sample(self.nodes, min(size, len(self.nodes))))
+
+    def addressed(self, messages: Sequence[Message]) -> list[Message]:
+        """`messages`, going to the plan's nodes. A server that picked by means of its own is overruled here."""
+        self.check()
+        if not messages or (phase := phase_of(messages[0])) is None:
+            return list(messages)
+        number = round_of(messages[0])
+        if number is None:
+            number = self.round + (phase == "train")
+        elif phase == "train" and (number == 0 or self.counts_from_zero):
+            self.counts_from_zero, number = True, number + 1
+        elif self.counts_from_zero:
+            number = self.round
+        is_new, nodes = self.enter(number, phase), [message.metadata.dst_node_id for message in messages]
+        if self.turns is None or (not is_new and set(nodes) <= self.turns.keys()):
+            return list(messages)
+        if is_new and set(nodes) == self.turns.keys():
+            return sorted(messages, key=lambda message: self.plan.ids[self.clients[message.metadata.dst_node_id]])
+        first = messages[0]
+        if not is_new or any(other.content is not first.content and other.content != first.content for other in messages):
+            self.fail(
+                f"The factor participation did not take effect: in round {number} the server picked clients by means of "
+                "its own and wrote a message for each, so they cannot be sent to others. Have it pick with Flower's "
+                "sample_nodes or ClientManager.sample, or send one content to all its picks in one call."
+            )
+            self.check()
+        kind, group = first.metadata.message_type, first.metadata.group_id
+        return [Message(first.content, node, kind, group_id=group, ttl=first.metadata.ttl) for node in self.turns]
+
+
+class ParticipationGrid(GridWrapper):
+    """The grid that the server sees."""
+
+    def __init__(self, inner: Grid, participation: Participation) -> None:
+        super().__init__(inner)
+        self.participation = participation
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self.inner.push_messages(self.participation.addressed(list(messages)))
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._received(self.inner.pull_messages(message_ids))
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        # An app's time-out is meant for its real clients. Here it would make the result depend on this machine's speed.
+        return self._received(self.inner.send_and_receive(self.participation.addressed(list(messages)), timeout=None))
+
+    def _received(self, replies: Iterable[Message]) -> list[Message]:
+        substitutes = self.participation.substitutes
+        received = [substitutes.pop(reply.metadata.reply_to_message_id, reply) for reply in replies]
+        self.participation.check()
+        return received

@@ -1,0 +1,112 @@
+"""From a trace and settings to a workload and its plan. Every mistake in the call shows here, before anything runs."""
+
+import inspect
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracekit.errors import TracekitError
+from tracekit.planning import Plan, available_factors, plan
+from tracekit.planning.limits import check_whole
+from tracekit.trace import Trace
+from tracekit_flower.builtin.workload import DEFAULTS, BuiltinWorkload
+from tracekit_flower.engines import usable_cores
+from tracekit_flower.overrides import parse_overrides
+from tracekit_flower.replaying.settings import Settings
+from tracekit_flower.replaying.strategies import parse_strategy
+from tracekit_flower.replaying.workload import Workload
+from tracekit_torch import DATA_NAMES, MODELS, Setup, check_device, default_device
+
+log = logging.getLogger("tracekit")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run that is ready to start."""
+
+    workload: Workload
+    plan: Plan
+    model_seed: int
+    insisted: tuple[str, ...]
+    """Factors whose common value the user chose."""
+    workers: int | None
+    ship: tuple[Path, ...] = ()
+
+
+def prepare(trace: Trace, settings: Settings, output_folder: Path | None = None) -> Prepared:
+    """What a replay with these settings would run. `output_folder` is for the files that an app writes."""
+    check_whole("--workers", settings.workers)
+    check_whole("--model-seed", settings.model_seed, 0)
+    options = vars(settings)
+    planned = {name: options[name] for name in options.keys() & inspect.signature(plan).parameters}
+    unused = ("model", "device") if settings.app else ("node_config", "batch_size_key", "epochs_key")
+    for name in unused:
+        if options[name]:
+            whose = "the built-in workload, and --app replaces that" if settings.app else "an app, so it needs --app"
+            raise TracekitError(f"--{name.replace('_', '-')} is for {whose}.")
+    chosen = {"batch-size": settings.batch_size, "epochs": settings.epochs, "volume": settings.scale != 1}
+    insisted = tuple(factor for factor, value in chosen.items() if value)
+    if settings.app:
+        return _with_app(trace, settings, planned, insisted, output_folder)
+
+    # A trace of the built-in workload says how it was set up, and a replay of it should be set up alike.
+    known = trace.run.config if trace.run.workload in MODELS else {}
+    config = {key: default if known.get(key) is None else known[key] for key, default in DEFAULTS.items()}
+    strategy = parse_strategy(settings.strategy or str(known.get("strategy") or "fedavg"))
+    check_device(device := settings.device or default_device())
+    model = settings.model or (trace.run.workload if trace.run.workload in MODELS else "cnn")
+    setup, seed = Setup(_data(trace, settings), str(model), device), _model_seed(trace, settings)
+    workload = BuiltinWorkload(
+        setup, seed, strategy, config | parse_overrides(settings.run_config), settings.workers or usable_cores()
+    )
+    result = plan(trace, classes=workload.classes(), **planned)
+    # One process feeds a GPU best, since it can then train a round's clients together.
+    workers = settings.workers or (None if device == "cpu" else 1)
+    return Prepared(workload.fitted(result), result, seed, insisted, workers)
+
+
+def _data(trace: Trace, settings: Settings) -> str:
+    named = trace.run.dataset
+    if settings.data is not None:
+        return str(settings.data)
+    if named and named.lower() in DATA_NAMES:
+        return named.lower()
+    if named:
+        log.info("The trace's data set, %s, is not a built-in one. Give it with --data PATH if you have it.", named)
+    return "synthetic"
+
+
+def _model_seed(trace: Trace, settings: Settings) -> int:
+    """The model's own seed, else the trace's, else that of the run."""
+    default = int(trace.run.seed == 0)
+    return next(seed for seed in (settings.model_seed, trace.run.model_seed, settings.seed, default) if seed is not None)
+
+
+def _with_app(
+    trace: Trace, settings: Settings, planned: dict[str, Any], insisted: tuple[str, ...], output_folder: Path | None
+) -> Prepared:
+    from tracekit_flower.apps.workload import AppWorkload
+
+    seed = _model_seed(trace, settings)
+    workload = AppWorkload(
+        Path(settings.app or ""),
+        ids=plan(trace, **{**planned, "label_map": None}).ids,
+        run_config=settings.run_config,
+        node_config=settings.node_config,
+        strategy=settings.strategy,
+        data=settings.data,
+        batch_size_key=settings.batch_size_key,
+        epochs_key=settings.epochs_key,
+        output_folder=output_folder,
+        model_seed=seed,
+    )
+    available = available_factors(trace)
+    own = {
+        "rounds": None if len(trace.rounds) else workload.rounds,
+        "batch_size": None if "batch-size" in available else workload.batch_size,
+        "epochs": None if "epochs" in available else workload.epochs,
+    }
+    planned = planned | {name: value for name, value in own.items() if planned[name] is None}
+    result = plan(trace, classes=workload.classes(), **planned)
+    return Prepared(workload, result, seed, insisted, settings.workers, tuple(workload.ship))

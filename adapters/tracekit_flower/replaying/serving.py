@@ -1,0 +1,89 @@
+"""The server's side of a replay: the workload's ServerApp behind the grids that steer, record and check it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from tracekit.errors import TracekitError
+from tracekit.planning import Plan
+from tracekit.planning.plans import PHASES
+from tracekit.schema import Round, Run, Source
+from tracekit.trace import Trace
+from tracekit_flower.recorder import Recorder
+from tracekit_flower.replaying.delivery import DeliveryGrid
+from tracekit_flower.replaying.participation import Participation, ParticipationGrid
+from tracekit_flower.replaying.preparation import Prepared
+from tracekit_flower.replaying.sampling import planned_sampling
+from tracekit_flower.replaying.verification import Verification
+
+log = logging.getLogger("tracekit")
+
+
+@dataclass(frozen=True)
+class Served:
+    """How a run ended. It is a value, so that the partial trace of a failed run comes back from another process too."""
+
+    trace: Trace
+    path: Path | None
+    result: object
+    """What the workload returned: for the built-in one, the final model."""
+    stopped_by: BaseException | None
+
+
+def serve(
+    prepared: Prepared, source: Source, path: Path | None, on_round: Callable[[Round], object] | None, grid: Grid
+) -> Served:
+    plan, workload = prepared.plan, prepared.workload
+    participation = Participation(plan, grid.get_node_ids())
+    verification = Verification(plan, workload, prepared.insisted)
+    last_round = 0
+
+    def finished(round: Round) -> None:
+        nonlocal last_round
+        last_round = round.round
+        participation.check()
+        verification.close(round)
+        if source == "replay":
+            recorder.update_run(**verification.run_fields())
+        if on_round:
+            on_round(round)
+
+    known = {"source": source, "seed": plan.seed, "model_seed": prepared.model_seed, "parent": plan.parent}
+    recorder = Recorder(
+        path,
+        run=Run(**{**workload.describe(), **known, **(verification.run_fields() if source == "replay" else {})}),
+        client_ids=dict(zip(participation.nodes, plan.ids, strict=True)),
+        label_names=workload.label_names(plan),
+        amend=partial(_on_the_clock, plan) if "timing" in plan.factors else None,
+        on_round=finished,
+    )
+    result, stopped_by = None, None
+    try:
+        with recorder, planned_sampling(participation):
+            recorded = recorder.grid(DeliveryGrid(grid, participation, verification))
+            result = workload.serve(ParticipationGrid(recorded, participation), plan)
+            participation.check()
+    except (TracekitError, KeyboardInterrupt) as error:
+        stopped_by = error
+    if not stopped_by and last_round < plan.rounds:
+        log.warning("The app ended after round %s of the plan's %s.", last_round, plan.rounds)
+    return Served(recorder.trace, recorder.path, result, stopped_by or recorder.failure)
+
+
+def _on_the_clock(plan: Plan, round: Round) -> Round:
+    """`round` with its simulated times."""
+    if not 0 < round.round <= plan.rounds:
+        return round
+    seconds = {
+        (plan.ids[turn.client], phase): turn.simulated_seconds
+        for phase in PHASES
+        for turn in plan.turns(round.round, phase) or ()
+    }
+    entries = [
+        entry.model_copy(update={"simulated_seconds": seconds.get((entry.id, entry.phase))}) for entry in round.clients
+    ]
+    return round.model_copy(update={"clients": entries, "simulated_seconds": plan.simulated_seconds(round.round)})

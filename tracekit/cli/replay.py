@@ -1,0 +1,95 @@
+"""`tracekit replay`: rebuild a trace's factors in a Flower simulation."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tracekit.cli import options as o
+from tracekit.cli.console import AsJson, Force, out, plain, print_json
+from tracekit.cli.progress import round_progress
+from tracekit.files import output_path
+
+if TYPE_CHECKING:
+    from tracekit.trace import Trace
+
+_OWN = ("trace", "output", "as_json")
+
+
+def command(
+    trace: Annotated[Path, typer.Argument(help="The trace to replay.")],
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="The replay's trace. Default: replay.h5.")] = None,
+    only: o.Only = None,
+    exclude: o.Except = None,
+    labels: o.Labels = None,
+    label_map: o.LabelMap = None,
+    batch_size: o.BatchSize = None,
+    epochs: o.Epochs = None,
+    fraction: o.Fraction = None,
+    scale: o.Scale = 1.0,
+    clients: o.Clients = None,
+    deadline: o.Deadline = None,
+    timing_from: o.TimingFrom = None,
+    rounds: o.Rounds = None,
+    seed: o.Seed = None,
+    model_seed: o.ModelSeed = None,
+    model: o.Model = None,
+    data: o.Data = None,
+    strategy: o.Strategy = None,
+    run_config: o.RunConfig = None,
+    app: o.App = None,
+    node_config: o.NodeConfig = None,
+    batch_size_key: o.BatchSizeKey = None,
+    epochs_key: o.EpochsKey = None,
+    workers: o.Workers = None,
+    device: o.Device = None,
+    engine: o.Engine = "local",
+    ray_address: o.RayAddress = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Train nothing; write the planned clients.")] = False,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Rebuild the chosen factors of a trace in a Flower simulation, and compare the result with it."""
+    settings = {name: value for name, value in locals().items() if name not in _OWN}
+    from tracekit.storage import load
+
+    path, source = output_path(output, "replay.h5", force=force), load(trace)
+    from tracekit_flower import replay
+
+    with round_progress() as progress:
+        result = replay(source, path, **settings, **progress)
+    print_outcome(source, result, path, as_json=as_json)
+
+
+def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool) -> None:
+    """What a finished replay or deployment came to, beside the trace that it was built from."""
+    from tracekit.cli.diff import print_curves
+    from tracekit.cli.drawing import line
+    from tracekit.comparison import diff
+    from tracekit.statistics import label_skew
+    from tracekit.statistics.metrics import unit_of
+    from tracekit.wording import duration, measured
+
+    run, found = result.run, diff(source, result) if source.curves and result.curves else None
+    clock = result.round_table.numbers("simulated_seconds")
+    simulated = float(clock.values[clock.mask].sum()) if clock.mask.any() else None
+    skews = {"trace": label_skew(source), "result": label_skew(result)}
+    last = {name: float(curve.values[-1]) for name, curve in result.curves.items()}
+    if as_json:
+        about = run.model_dump(include={"factors", "unverified_factors", "workload", "dataset", "seed", "model_seed"})
+        figures = {"label_skew": skews, "simulated_seconds": simulated, "last": last}
+        print_json({"output": str(path), **about, **figures, "diff": found and found.to_dict()})
+        return
+    out.print(f"Wrote {plain(path)}.", soft_wrap=True)
+    if run.factors is not None and result.curves:
+        unverified = f" Unverified: {', '.join(run.unverified_factors)}." * bool(run.unverified_factors)
+        line(f"Factors applied and verified: {', '.join(run.factors) or 'none'}.{unverified}")
+    if None not in skews.values():
+        line(f"Label skew: {skews['result']:.3f}, against the trace's {skews['trace']:.3f}.")
+    if simulated is not None:
+        line(f"Time on the simulated clock: {duration(simulated)}.")
+    if found and found.metrics:
+        print_curves(found, names=("trace", run.source))
+    elif last:
+        values = (f"{name} {measured(value, unit_of(name, result.curves[name].values))}" for name, value in last.items())
+        line(f"Last values: {', '.join(values)}.")
