@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from tracekit.errors import TracekitError
-from tracekit_flower.engines import local
+from tracekit_flower.engines import deployment, local, simulation, streaming
 from tracekit_flower.engines.notes import flower_log_level, quiet_flower
 
 T = TypeVar("T")
@@ -51,4 +51,10 @@ def run(
     if ray_address is not None and name != "flower":
         raise TracekitError(f"The {name} engine does not use Ray. Add --engine flower, or leave out --ray-address.")
     with quiet_flower(flower_log_level()):
+        if name == "flower":
+            return simulation.run(server, client, nodes, workers, ray_address, ship)
+        if name == "superlink":
+            return deployment.run(server, client, nodes)
+        if name == "grpc":
+            return streaming.run(server, client, nodes)
         return local.run(server, client, nodes, workers)

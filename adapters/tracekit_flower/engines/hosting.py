@@ -29,7 +29,7 @@ def node_config(partition: int, nodes: int) -> dict[str, Any]:
 class Host:
     """Makes the ClientApp once, and answers messages with it. If it cannot be made, every reply says why."""
 
-    def __init__(self, client: Callable[[], ClientApp], nodes: int) -> None:
+    def __init__(self, client: Callable[[], ClientApp], nodes: int, batched: bool = False) -> None:
         self.nodes = nodes
         self.app: Any = None
         self.failure: str | None = None
@@ -37,16 +37,12 @@ class Host:
             self.app = client()
         except (Exception, SystemExit):
             self.failure = traceback.format_exc()
-        self.batched = getattr(client, "batched", False) and hasattr(self.app, "handle_all")
+        self.batched = batched and hasattr(self.app, "handle_all")
         self._pools = ThreadpoolController()
 
-    def context(self, node: int, state: Records) -> Context:
+    def _context(self, node: int, state: Records) -> Context:
         config = node_config(node - internals.FIRST_NODE, self.nodes)
         return Context(internals.RUN_ID, node, config, internals.unpack_records(state), {})
-
-    def reply(self, message: Message, context: Context) -> Message:
-        with self._one_thread():
-            return self._replies([message], [context])[0]
 
     def answer(self, batch: Sequence[tuple[Packed, Records]]) -> Answers:
         """Answer messages, each with its node's state."""
@@ -56,7 +52,7 @@ class Host:
             for group in [batch] if self.batched else ([one] for one in batch):
                 messages = [internals.unpack(packed) for packed, _ in group]
                 contexts = [
-                    self.context(message.metadata.dst_node_id, state)
+                    self._context(message.metadata.dst_node_id, state)
                     for message, (_, state) in zip(messages, group, strict=True)
                 ]
                 for reply, context in zip(self._replies(messages, contexts), contexts, strict=True):

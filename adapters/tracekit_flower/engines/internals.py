@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
+from flwr.common import serde
+from flwr.proto.message_pb2 import Message as ProtoMessage
+from flwr.server import start_server
 from flwr.serverapp import Grid
 
 RUN_ID = 1
@@ -59,6 +62,38 @@ def stamp(message: Message) -> str:
     """Give `message` a new id, as pushing it does, and return the id."""
     message_id = vars(message.metadata)["_message_id"] = f"{_PREFIX}-{next(_NUMBERS)}"
     return message_id
+
+
+def readdress(message: Message, **fields: Any) -> None:
+    """Set fields of the metadata that Flower keeps to itself, such as `message_id` and `src_node_id`."""
+    vars(message.metadata).update({f"_{name}": value for name, value in fields.items()})
+
+
+def reply_like(reply: Message, message: Message) -> Message:
+    """What `reply` says, as a reply to `message` that is made now."""
+    made = Message(reply.error, reply_to=message) if reply.has_error() else Message(reply.content, reply_to=message)
+    stamp(made)
+    return made
+
+
+def to_bytes(message: Message) -> bytes:
+    return bytes(serde.message_to_proto(message).SerializeToString())
+
+
+def from_bytes(data: bytes) -> Message:
+    return serde.message_from_proto(ProtoMessage.FromString(data))
+
+
+@contextmanager
+def tame_start_server() -> Iterator[None]:
+    """Keep `start_server` from taking over this process's signals for good, and from reporting to Flower's makers."""
+    module = sys.modules[start_server.__module__]
+    before = {name: getattr(module, name) for name in ("register_signal_handlers", "event")}
+    vars(module).update(dict.fromkeys(before, lambda *args, **kwargs: None))
+    try:
+        yield
+    finally:
+        vars(module).update(before)
 
 
 def error_reply(message: Message, code: int, reason: str) -> Message:

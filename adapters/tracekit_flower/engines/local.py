@@ -5,19 +5,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import cloudpickle
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from tracekit_flower.engines import internals, notes, workers
+from tracekit_flower.engines.briefing import brief
 from tracekit_flower.engines.hosting import Answers, Host
 from tracekit_flower.engines.internals import Packed, Records
 from tracekit_flower.engines.lines import BROKEN
 from tracekit_flower.engines.mailbox import Job, Mailbox
 from tracekit_flower.engines.processes import usable_cores
 from tracekit_flower.engines.schedule import Schedule
-from tracekit_flower.engines.serving import Briefing
 
 T = TypeVar("T")
 _DIED = "The client's process died. It crashed, exited, or was killed (if memory ran out, try fewer --workers)."
@@ -75,7 +74,7 @@ class _Inline(_LocalGrid):
     """One worker: the thread that sends a message answers it. A client that has started cannot be cut short."""
 
     def open(self) -> None:
-        self._host = Host(self.client, len(self.node_ids))
+        self._host = Host(self.client, len(self.node_ids), self.schedule.shares)
         self._turn = threading.Lock()
 
     def post(self, jobs: Sequence[Job], deadline: float) -> None:
@@ -100,9 +99,9 @@ class _Pooled(_LocalGrid):
         self._posted = threading.Condition(self.lock)
         self._workers: dict[int, workers.Worker] = {}
         self._busy: set[int] = set()
-        self._said: set[notes.Note] = set()
+        self._echo = notes.Echo()
         self._threads: list[threading.Thread] = []
-        self._briefing = Briefing(cloudpickle.dumps(self.client), len(self.node_ids), self.schedule.shares)
+        self._briefing = brief(self.client, len(self.node_ids))
         for seat in range(self.schedule.workers):
             thread = threading.Thread(target=self._feed, args=(seat,), name=f"tracekit-worker-{seat}", daemon=True)
             thread.start()
@@ -165,10 +164,7 @@ class _Pooled(_LocalGrid):
             return
         with self.lock:
             self._busy.discard(seat)
-            news = [note for note in dict.fromkeys(said) if note not in self._said]
-            self._said.update(news)
-        for level, text in news:
-            notes.log.log(level, "%s", text)
+        self._echo(said)
         self.deliver(batch, answers)
 
     def _worker(self, seat: int) -> workers.Worker:

@@ -59,6 +59,14 @@ class Mailbox(Grid):
             self._stopped = self._stopped or cause or ReplayError("The run has ended, and its nodes are gone.")
             self.changed.notify_all()
 
+    def receive(self, job: Job, reply: Message) -> None:
+        """Take a reply that has just come over a network, and date it now, so that round trips are real."""
+        reply = internals.reply_like(reply, internals.unpack(job.message))
+        with self.changed:
+            if job.reply is None and time.time() < job.expires:
+                job.reply = reply
+            self.changed.notify_all()
+
     def set_run(self, run: Any) -> None:
         self._run = run
 

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 
-from tracekit_flower.engines.processes import ONE_THREAD, ProcessGroup, python_path
+from tracekit_flower.engines.processes import ONE_THREAD, ProcessGroup, environment
 
 # Slow to import, and known to start no threads and to touch no GPU in doing so. PyTorch's optimizers load the last.
 _SHAREABLE = ("torch", "torchvision", "torch._dynamo")
@@ -28,10 +28,10 @@ class _Nursery:
         self.group = ProcessGroup()
         self.socket, theirs = socket.socketpair()
         # With NVML, asking whether there is a GPU does not spoil it for forked processes.
-        environment = {**os.environ, **ONE_THREAD, "PYTHONPATH": python_path(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        variables = {**environment(), **ONE_THREAD, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         with theirs:
             command = [sys.executable, "-P", "-c", f"from {__name__} import main; main({theirs.fileno()})"]
-            self.process = self.group.start(command, env=environment, pass_fds=[theirs.fileno()])
+            self.process = self.group.start(command, env=variables, pass_fds=[theirs.fileno()])
 
     def close(self) -> None:
         self.socket.close()

@@ -1,65 +1,40 @@
 """The inside of a worker process: it takes on a run's client, then answers batches of messages."""
 
 import faulthandler
-import logging
 import os
-import pickle
 import socket
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from importlib import invalidate_caches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tracekit_flower.engines import internals, notes
-from tracekit_flower.engines.hosting import Host
+from tracekit_flower.engines.briefing import Briefing
 from tracekit_flower.engines.lines import BROKEN, Line
-from tracekit_flower.engines.processes import ONE_THREAD
-
-
-@dataclass(frozen=True)
-class Briefing:
-    """A run's pickled client, and the caller's surroundings, which may have changed since the worker was born."""
-
-    client: bytes
-    nodes: int
-    batched: bool = False
-    folder: Path = field(default_factory=Path.cwd)
-    path: list[str] = field(default_factory=lambda: list(sys.path))
-    environment: dict[str, str] = field(default_factory=lambda: {**os.environ, **ONE_THREAD})
-    log_level: int = field(default_factory=notes.flower_log_level)
-
-    def __call__(self) -> Any:
-        os.chdir(self.folder)
-        sys.path[:] = self.path
-        invalidate_caches()
-        os.environ.clear()
-        os.environ.update(self.environment)
-        logging.getLogger("flwr").setLevel(self.log_level)
-        return pickle.loads(self.client)()
 
 
 def serve(descriptor: int) -> None:
-    """Obey requests until the line closes: a Briefing, a batch, or a function to call with the Host."""
+    """Obey requests until the line closes: a Briefing, a batch, or a function to call with the line."""
     line = Line(socket.socket(fileno=_own(descriptor)))
     faulthandler.enable()
     _reseed()
     said: list[notes.Note] = []
-    with internals.server_identity(), notes.forwarded(said.append):
+    with internals.server_identity():
         while True:
             try:
-                request: Briefing | Callable[[Host], None] | list[Any] = line.receive()
+                request: Briefing | Callable[[Line], None] | list[Any] = line.receive()
             except BROKEN:
                 return
             if isinstance(request, Briefing):
-                host = Host(request, request.nodes)
+                with notes.collected(said):
+                    host = request.host()
             elif callable(request):
-                request(host)
+                request(line)
             else:
-                answers = host.answer(request)
+                with notes.collected(said):
+                    answers = host.answer(request)
                 sys.stdout.flush()
                 try:
                     line.send((answers, said))

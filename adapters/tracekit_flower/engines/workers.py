@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from tracekit_flower.engines import nursery
 from tracekit_flower.engines.lines import Line
@@ -17,8 +18,8 @@ _EXIT_SECONDS = 10
 class Worker:
     """A process that runs `serving.serve`, with whatever it starts in turn."""
 
-    def __init__(self) -> None:
-        self.group = ProcessGroup()
+    def __init__(self, *scratch: Path) -> None:
+        self.group = ProcessGroup(*scratch)
         self.line = Line(nursery.fork(self.group))
 
     def alive(self) -> bool:
@@ -33,8 +34,8 @@ class Worker:
         with suppress(OSError):
             self.line.socket.shutdown(socket.SHUT_RDWR)
 
-    def kill(self) -> None:
-        self.group.close()
+    def kill(self, patience: float = 0) -> None:
+        self.group.close(patience)
         self.line.close()
 
 

@@ -1,0 +1,141 @@
+"""The grpc engine: `start_server` and `start_client`, with one lasting process a client.
+
+That API knows only parameters and configs, so each Message travels whole, as the one tensor of a `fit` call.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from flwr.app import Context, RecordDict
+from flwr.client import Client, start_client
+from flwr.clientapp import ClientApp
+from flwr.common import Code, FitIns, FitRes, GetPropertiesIns, GetPropertiesRes, Parameters, Status
+from flwr.server import History, Server, SimpleClientManager, start_server
+from flwr.server.client_proxy import ClientProxy
+from flwr.serverapp import Grid
+from grpc import RpcError
+
+from tracekit.errors import ReplayError, TracekitError
+from tracekit_flower.engines import internals, notes, relay
+from tracekit_flower.engines.briefing import Briefing, brief
+from tracekit_flower.engines.lines import BROKEN, Line
+from tracekit_flower.engines.mailbox import Job, Mailbox
+from tracekit_flower.engines.processes import free_address
+from tracekit_flower.engines.workers import Worker
+
+T = TypeVar("T")
+MOST_NODES = 200  # Each takes a process, four descriptors here, and a few threads.
+_OK = Status(Code.OK, "")
+_DIED = "A client's process died while it was starting. If memory ran out, deploy fewer clients."
+
+
+def run(server: Callable[[Grid], T], client: Callable[[], ClientApp], nodes: int) -> T:
+    if nodes > MOST_NODES:
+        raise TracekitError(
+            f"A gRPC deployment starts a process for each client, at most {MOST_NODES}, and this fleet has {nodes:,}. "
+            "Use fewer clients, or `tracekit replay`."
+        )
+    briefing = replace(brief(client, nodes), batched=False)
+    with free_address() as address, internals.server_identity(), internals.tame_start_server():
+        shim = _ServerShim(server, briefing, address)
+        start_server(server_address=address, server=shim)
+    return shim.outcome.result()
+
+
+class _ServerShim(Server):
+    """Where Flower's server would run its rounds, this starts the clients and runs ours."""
+
+    def __init__(self, server: Callable[[Grid], Any], briefing: Briefing, address: str) -> None:
+        super().__init__(client_manager=SimpleClientManager())
+        self.server, self.briefing, self.address = server, briefing, address
+        self.outcome: Future[Any] = Future()
+
+    def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
+        try:
+            with ExitStack() as stack:
+                grid = _StreamGrid(self._gather(stack))
+                stack.callback(grid.close)
+                result = self.server(grid)
+            self.outcome.set_result(result)
+        except BaseException as error:  # `start_server` closes its port only if this returns.
+            self.outcome.set_exception(error)
+        return History(), 0.0
+
+    def disconnect_all_clients(self, timeout: float | None) -> None:
+        """Their processes have ended already."""
+
+    def _gather(self, stack: ExitStack) -> dict[int, ClientProxy]:
+        workers = []
+        try:
+            for node in range(internals.FIRST_NODE, internals.FIRST_NODE + self.briefing.nodes):
+                workers.append(worker := Worker())
+                stack.callback(worker.kill)
+                worker.line.send(partial(_connect, self.briefing, self.address, node))
+        except BROKEN as error:
+            raise ReplayError(f"The clients' processes could not be started: {error}") from error
+        while self.client_manager().num_available() < len(workers):
+            if not all(worker.alive() for worker in workers):
+                raise ReplayError(_DIED)
+            time.sleep(0.02)
+        proxies = list(self.client_manager().all().values())
+        return {int(p.get_properties(GetPropertiesIns({}), None, None).properties["node"]): p for p in proxies}
+
+
+class _StreamGrid(Mailbox):
+    """A thread for each node, so that every reply is timed as it arrives."""
+
+    def __init__(self, proxies: dict[int, ClientProxy]) -> None:
+        super().__init__(len(proxies))
+        self._proxies = proxies
+        self._threads = {node: ThreadPoolExecutor(1, "tracekit-node") for node in proxies}
+        self._lost: set[int] = set()
+        self._echo = notes.Echo()
+
+    def close(self) -> None:
+        self.stop()
+        for thread in self._threads.values():
+            thread.shutdown(wait=False, cancel_futures=True)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return [node for node in self.node_ids if node not in self._lost]
+
+    def post(self, jobs: Sequence[Job], deadline: float) -> None:
+        for job in jobs:
+            self._threads[job.node].submit(self._carry, job)
+
+    def _carry(self, job: Job) -> None:
+        try:
+            message = relay.addressed(internals.unpack(job.message), job.node)
+            ins = FitIns(Parameters([internals.to_bytes(message)], "message"), {})
+            reply = internals.from_bytes(self._proxies[job.node].fit(ins, None, None).parameters.tensors[0])
+            self._echo(relay.take_notes(reply))
+        except Exception as error:
+            self._lost.add(job.node)
+            reply = job.failure(internals.UNREACHABLE, f"The client's process died or lost its connection: {error!r}")
+        self.receive(job, reply)
+
+
+class _ClientShim(Client):
+    def __init__(self, briefing: Briefing, node: int) -> None:
+        self._app = relay.RelayApp(briefing)
+        self._app.host()  # Loading the app is no part of the first round trip.
+        self._node = Context(internals.RUN_ID, node, {}, RecordDict(), {})
+
+    def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
+        return GetPropertiesRes(_OK, {"node": self._node.node_id})
+
+    def fit(self, ins: FitIns) -> FitRes:
+        reply = self._app(internals.from_bytes(ins.parameters.tensors[0]), self._node)
+        return FitRes(_OK, Parameters([internals.to_bytes(reply)], "message"), 0, {})
+
+
+def _connect(briefing: Briefing, address: str, node: int, line: Line) -> None:
+    with suppress(RpcError, StopIteration):  # The server has gone, and it is the one to say why.
+        start_client(server_address=address, client=_ClientShim(briefing, node), insecure=True)
+    os._exit(0)
