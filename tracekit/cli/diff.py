@@ -46,7 +46,7 @@ def command(
         out.print(f"A: {plain(a)}\nB: {plain(b)}", soft_wrap=True)
         print_fleets(found)
         print_participation(found)
-        print_curves(found, distances=True)
+        print_curves(found, asked=True)
         print_context(found)
         print_verdict(found, gates)
     raise typer.Exit(0 if passed else 1)
@@ -60,14 +60,14 @@ def _limit(text: str) -> tuple[str, float]:
         raise TracekitError(f"--max-mse needs a plain number after the =, such as 0.0001, not {value!r}.") from None
 
 
-def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), distances: bool = False) -> None:
-    """Print the curves' table. Where the MSE and the gap are no fidelity figure, they take `distances` to appear."""
+def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), asked: bool = False) -> None:
+    """Print the curves' table. An MSE and a gap that are no fidelity figure appear only if the user `asked`."""
     if not (diff.metrics or diff.unpaired_metrics.a or diff.unpaired_metrics.b):
         return
     a, b = names
     heading("Curves" if names == ("A", "B") else f"Curves (A is the {a}, B the {b})")
     shown = dict(list(diff.metrics.items())[:MOST_CURVES])
-    distances = distances or not diff.caveat
+    distances = asked or not diff.caveat
     if shown:
         if diff.caveat:
             line(f"Not a measure of fidelity: {diff.caveat}.", "yellow")
@@ -81,7 +81,7 @@ def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), distances
         kept = next(
             ((name, curve.mse) for name, curve in shown.items() if curve.unit == "fraction" and curve.mse), None
         )
-        if distances and kept:
+        if asked and kept:
             line(f"--max-mse and --json use the metric's own unit: {kept[1]:.4g} for {kept[0]}.", "dim")
     notes: dict[str, list[str]] = {}
     for name, curve in shown.items():
