@@ -1,10 +1,10 @@
 """Made-up fleets, drawn as in Nygård's thesis."""
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 
 from tracekit.columns import Column, Numbers, Text
-from tracekit.encoding import complete
+from tracekit.encoding import complete, offsets_of
 from tracekit.errors import TracekitError
 from tracekit.planning import limits, rounding
 from tracekit.planning.preview import count_columns
@@ -21,8 +21,9 @@ MAX_CELLS = 10**9
 def synth(clients: int = 20, alpha: float = 0.5, samples: int = 50_000, classes: int = 10, seed: int = 0) -> Trace:
     """A fleet whose volumes, labels, batch sizes and epochs differ from client to client.
 
-    The classes are equally large, and each is split over the clients by one draw from a Dirichlet distribution: the
-    smaller `alpha`, the more skew. A client that this leaves with nothing gets one sample from the largest holding.
+    The classes are equally large. Each in turn is split, by one draw from a Dirichlet distribution, over the clients
+    that still hold less than an equal share: the smaller `alpha`, the more skew. A client that this leaves with
+    nothing gets one sample from a large holding.
 
     >>> sum(client.volume for client in synth(clients=4, samples=100).clients)
     100
@@ -45,14 +46,19 @@ def synth(clients: int = 20, alpha: float = 0.5, samples: int = 50_000, classes:
         "batch_size": Numbers(generator.choice(BATCH_SIZES, clients)),
         "epochs": Numbers(generator.choice(EPOCHS, clients)),
     }
-    totals, parts = samples // classes + (np.arange(classes) < samples % classes), []
-    for run in rounding.blocks(classes, clients):
-        shares = generator.dirichlet(np.full(clients, alpha), len(totals[run]))
-        parts.append(csr_array(rounding.systematic(shares, totals[run], generator.random(len(shares)))))
-    counts = _none_empty(vstack(parts, format="csr").T.tocsr())
+    held, holders, amounts = np.zeros(clients, np.int64), [], []
+    for total in samples // classes + (np.arange(classes) < samples % classes):
+        wanting = np.flatnonzero(held < samples / clients)
+        shares = generator.dirichlet(np.full(len(wanting), alpha))
+        dealt = rounding.systematic(shares, total[None], generator.random(1))[0]
+        held[wanting] += dealt
+        holders.append(wanting[dealt > 0])
+        amounts.append(dealt[dealt > 0])
+    by_class = (np.concatenate(amounts), np.concatenate(holders), offsets_of([len(part) for part in holders]))
+    counts = _none_empty(csr_array(by_class, shape=(classes, clients)).T.tocsr())
     columns |= count_columns(counts, [str(number) for number in range(classes)])
-    run_ = Run(source="synthetic", seed=seed, config={"alpha": float(alpha)})
-    return Trace(complete(shape_of(Client), clients, columns), run=run_)
+    run = Run(source="synthetic", seed=seed, config={"alpha": float(alpha)})
+    return Trace(complete(shape_of(Client), clients, columns), run=run)
 
 
 def _none_empty(counts: csr_array) -> csr_array:

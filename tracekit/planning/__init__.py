@@ -7,10 +7,17 @@ from tracekit.lazy import exports
 if TYPE_CHECKING:
     from tracekit.planning.factors import FACTORS as FACTORS
     from tracekit.planning.factors import available_factors as available_factors
+    from tracekit.planning.planner import default_seed as default_seed
     from tracekit.planning.planner import plan as plan
     from tracekit.planning.plans import Plan as Plan
 
 # Workers import `assignments` alone, and should not pay for SciPy and h5py.
-_MODULES = {"FACTORS": "factors", "Plan": "plans", "available_factors": "factors", "plan": "planner"}
+_MODULES = {
+    "FACTORS": "factors",
+    "Plan": "plans",
+    "available_factors": "factors",
+    "default_seed": "planner",
+    "plan": "planner",
+}
 __all__ = list(_MODULES)
 __getattr__ = exports(__name__, _MODULES)

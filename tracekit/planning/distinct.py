@@ -1,11 +1,10 @@
 """Algorithm 1 of Nygård's thesis: label counts made up from each client's volume and number of distinct labels."""
 
-import random
-
 import numpy as np
 from scipy.sparse import csr_array
 
 from tracekit.columns import Ints
+from tracekit.planning.rounding import blocks, places_in_runs
 from tracekit.planning.shares import run_starts
 from tracekit.seeds import derive_seed
 
@@ -18,11 +17,10 @@ def spread_evenly(sizes: Ints, distinct: Ints, supply: Ints | None, labels: int,
     `None` is a supply that never runs out.
     """
     distinct = np.minimum(np.clip(distinct, 1, labels), sizes)
-    draw, everything = random.Random(derive_seed(seed, "distinct")).sample, range(labels)
-    chosen = np.array([label for number in distinct.tolist() for label in draw(everything, number)], np.int64)
+    chosen = _draw(distinct, labels, np.random.default_rng(derive_seed(seed, "distinct")))
     rows = np.repeat(np.arange(len(sizes)), distinct)
     share, extra = np.divmod(sizes[rows], distinct[rows])
-    wanted = share + (np.arange(len(rows)) - np.searchsorted(rows, rows) < extra)
+    wanted = share + (places_in_runs(distinct) < extra)
     if supply is None or not len(rows):
         return csr_array((wanted, (rows, chosen)), shape=(len(sizes), labels))
     supply = np.ceil(supply * max(1, sizes.sum() / supply.sum())).astype(np.int64)
@@ -35,3 +33,16 @@ def spread_evenly(sizes: Ints, distinct: Ints, supply: Ints | None, labels: int,
     counts = csr_array((np.concatenate([granted, np.ones_like(short)]), cells), shape=(len(sizes), labels))
     counts.eliminate_zeros()
     return counts
+
+
+def _draw(numbers: Ints, labels: int, generator: np.random.Generator) -> Ints:
+    """`numbers[i]` different labels for each client: the first steps of a shuffle, for many clients at once."""
+    parts = []
+    for run in blocks(len(numbers), labels):
+        clients, most = np.arange(len(numbers[run])), int(numbers[run].max(initial=0))
+        decks = np.tile(np.arange(labels, dtype=np.int32), (len(clients), 1))
+        for step in range(most):
+            others = generator.integers(step, labels, len(clients))
+            decks[clients, step], decks[clients, others] = decks[clients, others], decks[clients, step]
+        parts.append(decks[:, :most][np.arange(most) < numbers[run, None]])
+    return np.concatenate(parts)

@@ -12,7 +12,7 @@ from tracekit.columns import Ints, Numbers, Table, Text, expect
 from tracekit.encoding import offsets_of
 from tracekit.errors import InvalidTraceError, TracekitError
 from tracekit.planning.labels import label_order
-from tracekit.planning.rounding import Floats, row_sums
+from tracekit.planning.rounding import Floats, places_in_runs, row_sums
 from tracekit.seeds import derive_seed
 from tracekit.trace import Trace
 
@@ -75,13 +75,17 @@ def read_fleet(trace: Trace) -> Fleet:
     since = np.concatenate([np.zeros(len(ids), np.int64), changes.numbers("round").values.astype(np.int64)])
     roster, order = _sorted(ids, clients, since)
     values = {name: np.concatenate([table.numbers(name).floats() for table in tables])[order] for name in _FIELDS}
-    labels = _labels(tables)
-    counts = {}
+    entries = {field: [_entries(table, field) for table in tables] for field in ("label_counts", "eval_label_counts")}
+    keys = [part[1] for parts in entries.values() for part in parts]
+    labels = label_order({text.names[code] for text in keys for code in np.flatnonzero(np.bincount(text.codes))})
+    counts, origins = {}, np.concatenate([_origins(table) for table in tables])[order]
     for field, volume in (("label_counts", "volume"), ("eval_label_counts", "eval_volume")):
-        counts[field] = _matrix(tables, field, labels)[order]
+        counts[field] = _matrix(entries[field], labels)[order]
         counted = np.concatenate([table.columns[field].mask for table in tables])[order]
-        values[volume] = np.where(np.isnan(values[volume]) & counted, row_sums(counts[field]), values[volume])
-    origins = np.concatenate([_origins(table) for table in tables])[order]
+        sums = row_sums(counts[field])
+        # Inexact counts that came out empty do not show that the client is.
+        counted &= (sums > 0) | (origins == 0)
+        values[volume] = np.where(np.isnan(values[volume]) & counted, sums, values[volume])
     floors = np.concatenate([table.columns["min_count"].mask for table in tables])[order]
     values["inexact"] = (origins > 0) * 1.0
     values["suppressed"] = ((origins == 1) | (floors & (origins == 0))) * 1.0
@@ -99,7 +103,7 @@ def resample(fleet: Fleet, size: int, seed: int) -> tuple[Fleet, Ints]:
     mark = "#"
     while any(mark in name for name in roster.ids):
         mark += "#"
-    numbers = (np.arange(size) - np.searchsorted(sources, sources)).tolist()
+    numbers = places_in_runs(copies + lucky).tolist()
     names = (roster.ids[source] for source in sources.tolist())
     ids = [f"{name}{mark}{number + 1}" if number else name for name, number in zip(names, numbers, strict=True)]
     clients, rows = matches(roster.owner, roster.rank[sources])
@@ -115,7 +119,7 @@ def matches(keys: Ints, wanted: Ints) -> tuple[Ints, Ints]:
     starts = np.searchsorted(keys, wanted)
     lengths = np.searchsorted(keys, wanted, "right") - starts
     which = np.repeat(np.arange(len(wanted)), lengths)
-    return which, starts[which] + np.arange(len(which)) - offsets_of(lengths)[which]
+    return which, starts[which] + places_in_runs(lengths)
 
 
 def _sorted(ids: Sequence[str], clients: Ints, since: Ints) -> tuple[Roster, Ints]:
@@ -132,25 +136,18 @@ def _held(roster: Roster, last: int) -> Floats:
 
 
 def _entries(table: Table, field: str) -> tuple[Ints, Text, Ints]:
+    """The counts above 0: how many each row has, their labels and their values."""
     column = table.maps(field)
-    values = expect(column.values, Numbers).values
-    kept = (values > 0) & column.mask[column.owners]
-    return column.owners[kept], Text(column.keys.codes[kept], column.keys.names), values[kept].astype(np.int64)
+    values, owners = expect(column.values, Numbers).values, column.owners
+    kept = (values > 0) & column.mask[owners]
+    keys = Text(column.keys.codes[kept], column.keys.names)
+    return np.bincount(owners[kept], minlength=len(table)), keys, values[kept].astype(np.int64)
 
 
-def _labels(tables: Sequence[Table]) -> list[str]:
-    keys = [_entries(table, field)[1] for table in tables for field in ("label_counts", "eval_label_counts")]
-    return label_order({text.names[code] for text in keys for code in np.flatnonzero(np.bincount(text.codes))})
-
-
-def _matrix(tables: Sequence[Table], field: str, labels: Sequence[str]) -> csr_array:
-    parts, height = [], 0
-    for table in tables:
-        rows, keys, values = _entries(table, field)
-        parts.append((rows + height, keys.positions_in(labels), values))
-        height += len(table)
-    rows, columns, values = (np.concatenate(part) for part in zip(*parts, strict=True))
-    return csr_array((values, (rows, columns)), shape=(height, len(labels)))
+def _matrix(entries: Sequence[tuple[Ints, Text, Ints]], labels: Sequence[str]) -> csr_array:
+    parts = [(lengths, keys.positions_in(labels), values) for lengths, keys, values in entries]
+    lengths, columns, values = (np.concatenate(part) for part in zip(*parts, strict=True))
+    return csr_array((values, columns, offsets_of(lengths)), shape=(len(lengths), len(labels))).sorted_indices()
 
 
 def _origins(table: Table) -> Ints:

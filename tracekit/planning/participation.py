@@ -1,18 +1,21 @@
 """Who is picked in each round: as recorded, or by seeded sampling."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
 
 from tracekit.columns import Ints
-from tracekit.errors import InvalidTraceError
-from tracekit.planning.fleet import matches
+from tracekit.errors import InvalidTraceError, TracekitError
+from tracekit.planning.fleet import Roster, matches
+from tracekit.planning.limits import MAX_ROUNDS
 from tracekit.planning.rounding import nearest
 from tracekit.schema import Phase, Status
 from tracekit.seeds import derive_seed
 from tracekit.trace import Trace
 
+PHASES: tuple[Phase, ...] = get_args(Phase)
 STATUSES: tuple[Status, ...] = get_args(Status)
 OK, TIMEOUT, LOST = (STATUSES.index(status) for status in ("ok", "timeout", "lost"))
 DEFAULT_ROUNDS = 10
@@ -33,36 +36,27 @@ class Picks:
         return slice(*np.searchsorted(self.rounds, [round, round + 1]))
 
 
-def read_picks(trace: Trace, phase: Phase) -> Picks:
+def read_picks(trace: Trace) -> dict[Phase, Picks]:
+    """The entries of each phase. Nobody trains in round 0."""
     table, rounds = trace.client_round_table, trace.round_table
     numbers = rounds.numbers("round").values.astype(np.int64)[rounds.lists("clients").owners]
     clients = table.text("id").positions_in(trace.ids).astype(np.int64)
     if (clients < 0).any():
         raise InvalidTraceError("A round names a client that the trace does not list. `tracekit validate` says which.")
-    entries = np.flatnonzero(table.text("phase").equals(phase) & (numbers >= (phase == "train")))
-    entries = entries[np.lexsort((clients[entries], numbers[entries]))]
-    return Picks(numbers[entries], clients[entries], table.text("status").positions_in(STATUSES)[entries], entries)
+    order = np.argsort(rounds.lists("clients").owners * len(trace.ids) + clients, kind="stable")
+    statuses, picks = table.text("status").positions_in(STATUSES), {}
+    for phase in PHASES:
+        entries = order[(table.text("phase").equals(phase) & (numbers >= (phase == "train")))[order]]
+        picks[phase] = Picks(numbers[entries], clients[entries], statuses[entries], entries)
+    return picks
 
 
 def default_rounds(trace: Trace, training: Picks) -> int:
     """The last round with training, else the last round."""
     last = training.rounds.max(initial=0) or trace.round_table.numbers("round").values.max(initial=0)
+    if last > MAX_ROUNDS:
+        raise TracekitError(f"The trace ends with round {last:,}. Pass --rounds, at most {MAX_ROUNDS:,}.")
     return int(last) or DEFAULT_ROUNDS
-
-
-def listed_rounds(trace: Trace, training: Picks) -> Ints:
-    """The rounds that the trace has, up to the last one with training."""
-    numbers = trace.round_table.numbers("round").values.astype(np.int64)
-    return np.unique(numbers[(numbers > 0) & (numbers <= training.rounds.max(initial=0))])
-
-
-def sample_size(trace: Trace, training: Picks, clients: int, fraction: float | None) -> int:
-    """How many of `clients` are sampled for a round. A fraction rounds down, as Flower's does."""
-    if fraction is None and len(training.rounds):
-        return max(
-            1, int(nearest(len(training.rounds) / len(listed_rounds(trace, training)) * clients / len(trace.ids)))
-        )
-    return max(1, int(clients * (fraction or 0.5) + 1e-9))
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,3 +108,25 @@ class Schedule:
         if rounds > last:
             notes.append(f"The trace's schedule ends with round {last:,}, so from round {last + 1:,} it starts over.")
         return notes
+
+
+def make_schedule(
+    trace: Trace,
+    picks: Mapping[Phase, Picks],
+    roster: Roster,
+    sources: Ints,
+    fraction: float | None,
+    seed: int,
+    *,
+    on: bool,
+) -> Schedule:
+    """The schedule of the clients in `roster`, which stand for the trace's clients `sources`."""
+    training, numbers = picks["train"].rounds, trace.round_table.numbers("round").values.astype(np.int64)
+    listed = numbers[(numbers > 0) & (numbers <= training.max(initial=0))]
+    if fraction is None and len(training):
+        size = int(nearest(len(training) / len(listed) * len(sources) / len(trace.ids)))
+    else:
+        # A fraction rounds down, as Flower's does.
+        size = int(len(sources) * (fraction or 0.5) + 1e-9)
+    recorded = {phase: turns for phase, turns in picks.items() if on and len(turns.rounds)}
+    return Schedule(recorded, listed, sources, np.argsort(roster.rank), max(size, 1), seed)

@@ -8,13 +8,13 @@ import numpy as np
 from tracekit.columns import Ints, Text
 from tracekit.errors import TracekitError
 from tracekit.files import PathLike
-from tracekit.planning import amounts, limits, participation
+from tracekit.planning import amounts, limits
 from tracekit.planning.factors import FACTORS, Names, available_factors, choose_factors, knows
-from tracekit.planning.fleet import Fleet, read_fleet, resample
+from tracekit.planning.fleet import read_fleet, resample
 from tracekit.planning.labels import LabelMap
 from tracekit.planning.mixes import evaluation_counts, training_mixes
-from tracekit.planning.participation import Schedule
-from tracekit.planning.plans import PHASES, Plan
+from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks
+from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import row_sums
 from tracekit.planning.shares import lay_out
 from tracekit.planning.speeds import training_work
@@ -89,14 +89,16 @@ def plan(
     factors, notes = _factors(trace, timed, only, exclude, [name for name in fixed if fixed[name] is not None])
     _require("timing", factors, {"--deadline": deadline, "timing_from": timing_from})
     mode = _label_mode(trace, factors, labels)
-    seed = int(trace.run.seed == 0) if seed is None else int(seed)
+    seed = default_seed(trace) if seed is None else int(seed)
 
     fleet = recorded = read_fleet(trace)
     sources: Ints = np.arange(len(trace.ids))
     if clients is not None:
         fleet, sources = resample(recorded, clients, seed)
         notes.append(f"The fleet is {clients:,} whole clients drawn from the trace's {len(trace.ids):,}.")
-    schedule, rounds = _schedule(trace, fleet, sources, rounds, fraction, seed, on="participation" in factors)
+    picks = read_picks(trace)
+    rounds = default_rounds(trace, picks["train"]) if rounds is None else int(rounds)
+    schedule = make_schedule(trace, picks, fleet.roster, sources, fraction, seed, on="participation" in factors)
     supply, mapped = find_supply(fleet, classes, label_map)
     notes += mapped + schedule.notes(rounds)
 
@@ -146,8 +148,30 @@ def plan(
     if "timing" not in factors:
         return result
     if timed is not trace:
-        recorded, sources = read_fleet(timed), Text.of(trace.ids).positions_in(timed.ids)[sources]
-    return _with_clock(result, timed, recorded, sources, common, first_rounds, deadline, own_rounds=timed is trace)
+        recorded, picks = read_fleet(timed), read_picks(timed)
+        sources = Text.of(trace.ids).positions_in(timed.ids)[sources]
+    speeds = read_speeds(timed, recorded, picks, common)
+    # Evaluation that the plan leaves to the app still takes time, which then counts as the server's.
+    phases = [speeds[phase] for phase in PHASES if phase == "train" or phase in schedule.recorded]
+    clock = Clock(
+        speeds,
+        *server_times(timed, phases, failures=bool(schedule.recorded) and deadline is None),
+        roster=fleet.roster,
+        sources=sources,
+        work={
+            "train": training_work(result.batch_sizes, result.epochs, sizes),
+            "evaluate": evaluation_work(recorded, row_sums(evaluate)),
+        },
+        first_rounds=first_rounds,
+        own_rounds=timed is trace,
+        deadline=deadline,
+    )
+    return replace(result, clock=clock, notes=(*result.notes, *clock.notes()))
+
+
+def default_seed(trace: Trace) -> int:
+    """A fixed seed that is not the trace's own, with which a fidelity figure would be a tautology."""
+    return int(trace.run.seed == 0)
 
 
 def _factors(
@@ -180,44 +204,3 @@ def _label_mode(trace: Trace, factors: Sequence[str], labels: str | None) -> str
     if labels == "exact" and not knows(trace, "label_counts"):
         raise TracekitError("--labels exact needs label counts, but the trace has only numbers of distinct labels.")
     return (labels or "exact") if "labels" in factors else None
-
-
-def _schedule(
-    trace: Trace, fleet: Fleet, sources: Ints, rounds: int | None, fraction: float | None, seed: int, *, on: bool
-) -> tuple[Schedule, int]:
-    picks = {phase: participation.read_picks(trace, phase) for phase in PHASES}
-    training = picks["train"]
-    rounds = participation.default_rounds(trace, training) if rounds is None else int(rounds)
-    if rounds > limits.MAX_ROUNDS:
-        raise TracekitError(f"The trace ends with round {rounds:,}. Pass --rounds, at most {limits.MAX_ROUNDS:,}.")
-    recorded = {phase: turns for phase, turns in picks.items() if on and len(turns.rounds)}
-    size = participation.sample_size(trace, training, len(sources), fraction)
-    listed = participation.listed_rounds(trace, training)
-    return Schedule(recorded, listed, sources, np.argsort(fleet.roster.rank), size, seed), rounds
-
-
-def _with_clock(
-    plan: Plan,
-    timed: Trace,
-    fleet: Fleet,
-    sources: Ints,
-    volume: float,
-    first_rounds: Ints,
-    deadline: float | None,
-    *,
-    own_rounds: bool,
-) -> Plan:
-    speeds = read_speeds(timed, fleet, volume)
-    # Evaluation that the plan leaves to the app still takes time, which then counts as the server's.
-    phases = [speeds[phase] for phase in PHASES if phase == "train" or phase in plan.schedule.recorded]
-    server, usual = server_times(timed, phases, failures=bool(plan.schedule.recorded) and deadline is None)
-    work = {
-        PHASES[0]: training_work(plan.batch_sizes, plan.epochs, row_sums(plan.train.counts).astype(np.int64)),
-        PHASES[1]: evaluation_work(fleet, row_sums(plan.evaluate.counts)),
-    }
-    server = server if own_rounds else {}
-    clock = Clock(speeds, server, usual, plan.roster, sources, work, first_rounds, own_rounds, deadline)
-    notes = plan.notes
-    if untimed := np.count_nonzero(~speeds["train"].timed[sources] & (first_rounds != participation.NEVER)):
-        notes += (f"Clients with unknown speeds ({untimed:,} of {len(sources):,}) get the fleet's median.",)
-    return replace(plan, clock=clock, notes=notes)

@@ -1,21 +1,24 @@
 """A plan: what each client does in each round."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal, overload
+
+import numpy as np
 
 from tracekit.columns import Ints
 from tracekit.planning.assignments import Assignment, Turn
 from tracekit.planning.fleet import Roster
-from tracekit.planning.participation import STATUSES, Schedule
+from tracekit.planning.participation import PHASES, STATUSES, Schedule
 from tracekit.planning.rounding import Floats
 from tracekit.planning.shares import Shares
 from tracekit.planning.supply import Supply
 from tracekit.planning.timing import Clock
 from tracekit.schema import Phase
 from tracekit.trace import Trace
-
-PHASES: tuple[Phase, ...] = ("train", "evaluate")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,6 +100,19 @@ class Plan:
             for shares in (self.train, self.evaluate)
         )
         return train, evaluate
+
+    def digest(self) -> str:
+        """Equal for two plans that make the same clients train on the same samples in the same rounds."""
+        arrays = [self.roster.owner, self.roster.since, self.batch_sizes, self.epochs]
+        for shares in (self.train, self.evaluate):
+            arrays += [shares.counts.indptr, shares.counts.indices, shares.counts.data, shares.starts]
+        digest = hashlib.blake2b(json.dumps([self.seed, self.rounds, self.ids, self.label_map]).encode())
+        turns = (self.turn_columns(round, phase) or () for round in range(self.rounds + 1) for phase in PHASES)
+        for group in chain([arrays], turns):
+            for array in group:
+                digest.update(b"" if array is None else np.append(array, -1).astype(np.float64).tobytes())
+            digest.update(b";")
+        return digest.hexdigest()
 
     def to_trace(self) -> Trace:
         """The planned clients and rounds as a trace with no metrics, which is what a dry run writes."""

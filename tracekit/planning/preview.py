@@ -8,8 +8,8 @@ from scipy.sparse import csr_array
 from tracekit.columns import Column, Ints, Lists, Maps, Numbers, Table, Text
 from tracekit.encoding import complete, offsets_of
 from tracekit.planning.fleet import matches
-from tracekit.planning.participation import STATUSES
-from tracekit.planning.plans import PHASES, Plan
+from tracekit.planning.participation import PHASES, STATUSES
+from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import row_sums
 from tracekit.schema import Change, Client, ClientRound, Round, Run
 from tracekit.shapes import shape_of

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, vstack
 
 from tracekit.columns import Ints
+from tracekit.encoding import offsets_of
 
 Floats = NDArray[np.float64]
 _BLOCK_CELLS = 1 << 20
@@ -29,13 +30,23 @@ def entry_rows(matrix: csr_array) -> Ints:
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
+def places_in_runs(lengths: Ints) -> Ints:
+    """
+    >>> places_in_runs(np.array([2, 0, 3])).tolist()
+    [0, 1, 0, 1, 2]
+    """
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
 def row_sums(matrix: csr_array) -> Floats:
-    return np.bincount(entry_rows(matrix), matrix.data, matrix.shape[0]).astype(np.float64)
+    return matrix @ np.ones(matrix.shape[1])
 
 
 def placed(matrix: csr_array, rows: Ints, height: int) -> csr_array:
-    """A matrix of `height` rows that has those of `matrix` at `rows`, and nothing elsewhere."""
-    return csr_array((matrix.data, (rows[entry_rows(matrix)], matrix.indices)), shape=(height, matrix.shape[1]))
+    """A matrix of `height` rows that has those of `matrix` at the rising `rows`, and nothing elsewhere."""
+    lengths = np.zeros(height, np.int64)
+    lengths[rows] = np.diff(matrix.indptr)
+    return csr_array((matrix.data, matrix.indices, offsets_of(lengths)), shape=(height, matrix.shape[1]))
 
 
 def blocks(height: int, width: int) -> Iterator[slice]:
@@ -53,8 +64,10 @@ def largest_remainder(weights: csr_array, sizes: Ints, shifts: Floats) -> csr_ar
     open_ = np.flatnonzero(missing[rows] > 0)
     rows = rows[open_]
     ties = ((open_ - weights.indptr[rows]) / np.diff(weights.indptr)[rows] + shifts[rows]) % 1
-    order = np.lexsort((counts[open_] - quotas[open_] + 1e-9 * ties, rows))
-    counts[open_[order]] += np.arange(len(rows)) - np.searchsorted(rows, rows) < missing[rows]
+    # One integer key sorts several times faster than three: the row, then the falling remainder, then the tie-breaker.
+    lacking = np.rint((1 + counts[open_] - quotas[open_]) * 2**26).astype(np.int64)
+    order = np.argsort(rows << 37 | lacking << 10 | (ties * 2**10).astype(np.int64), kind="stable")
+    counts[open_[order]] += places_in_runs(np.bincount(rows)) < missing[rows]
     result = csr_array((counts, weights.indices.copy(), weights.indptr.copy()), shape=weights.shape)
     result.eliminate_zeros()
     return result
@@ -75,7 +88,7 @@ def pooled(mix: Floats, sizes: Ints, shifts: Floats) -> csr_array:
     few = sizes * 4 < width
     small, large = np.flatnonzero(few), np.flatnonzero(~few)
     rows = np.repeat(small, sizes[small])
-    points = (np.arange(len(rows)) - np.searchsorted(rows, rows) + shifts[rows]) / sizes[rows]
+    points = (places_in_runs(sizes[small]) + shifts[rows]) / sizes[rows]
     labels = np.minimum(np.searchsorted(np.cumsum(mix), points, side="right"), np.flatnonzero(mix)[-1])
     dense = [csr_array(systematic(mix, sizes[large[run]], shifts[large[run]])) for run in blocks(len(large), width)]
     counts = csr_array((np.ones(len(rows), np.int64), (rows, labels)), shape=(len(sizes), width))

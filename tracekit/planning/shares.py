@@ -7,17 +7,18 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from tracekit.columns import Ints
+from tracekit.encoding import offsets_of
 from tracekit.planning.assignments import Share
 from tracekit.planning.rounding import entry_rows
 
 
 def run_starts(labels: Ints, lengths: Ints) -> Ints:
     """Where each run begins when those of one label are laid end to end, in the order given."""
-    order = np.argsort(labels, kind="stable")
-    before = np.cumsum(lengths[order]) - lengths[order]
     entries = np.bincount(labels)
-    starts = np.empty_like(before)
-    starts[order] = before - before[(np.cumsum(entries) - entries)[labels[order]]]
+    # NumPy sorts narrow integers by radix.
+    order = np.argsort(labels.astype(np.min_scalar_type(len(entries))), kind="stable")
+    before, starts = offsets_of(lengths[order]), np.empty(len(labels), np.int64)
+    starts[order] = before[:-1] - np.repeat(before[offsets_of(entries)[:-1]], entries)
     return starts
 
 

@@ -88,7 +88,9 @@ def measure(trace: Trace, picks: Picks, work: Floats) -> Speeds:
 
 def _medians(groups: Ints, values: Floats, size: int) -> Floats:
     """The median of each of `size` groups, NaN for empty ones, and one more NaN at the end."""
-    ordered, counts = values[np.lexsort((values, groups))], np.bincount(groups, minlength=size + 1)
+    rising = np.argsort(values)
+    ordered = values[rising[np.sort(groups[rising] * len(values) + np.arange(len(values))) % max(len(values), 1)]]
+    counts = np.bincount(groups, minlength=size + 1)
     starts, medians, some = np.cumsum(counts) - counts, np.full(size + 1, np.nan), counts > 0
     medians[some] = (ordered[(starts + (counts - 1) // 2)[some]] + ordered[(starts + counts // 2)[some]]) / 2
     return medians

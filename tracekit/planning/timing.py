@@ -8,7 +8,7 @@ import numpy as np
 from tracekit.columns import Ints
 from tracekit.planning import amounts
 from tracekit.planning.fleet import Fleet, Roster
-from tracekit.planning.participation import LOST, OK, TIMEOUT, read_picks
+from tracekit.planning.participation import LOST, NEVER, OK, TIMEOUT, Picks
 from tracekit.planning.rounding import Floats
 from tracekit.planning.speeds import Speeds, measure, training_work
 from tracekit.schema import Phase
@@ -49,10 +49,15 @@ class Clock:
         return np.where(seconds > self.deadline * (1 + 1e-12), TIMEOUT, statuses), np.minimum(seconds, self.deadline)
 
     def server_seconds(self, round: int) -> float:
-        return self.server.get(round, self.usual_server)
+        return self.server.get(round, self.usual_server) if self.own_rounds else self.usual_server
+
+    def notes(self) -> list[str]:
+        untimed = np.count_nonzero(~self.speeds["train"].timed[self.sources] & (self.first_rounds != NEVER))
+        note = f"Clients with unknown speeds ({untimed:,} of {len(self.sources):,}) get the fleet's median."
+        return [note] if untimed else []
 
 
-def read_speeds(trace: Trace, fleet: Fleet, volume: float) -> dict[Phase, Speeds]:
+def read_speeds(trace: Trace, fleet: Fleet, picks: Mapping[Phase, Picks], volume: float) -> dict[Phase, Speeds]:
     """The speeds of both phases. `volume` stands in for unknown volumes, as it does in the plan."""
     values = fleet.values
     work: dict[Phase, Floats] = {
@@ -63,7 +68,6 @@ def read_speeds(trace: Trace, fleet: Fleet, volume: float) -> dict[Phase, Speeds
         ),
         "evaluate": evaluation_work(fleet, values["eval_volume"]),
     }
-    picks = {phase: read_picks(trace, phase) for phase in work}
     return {
         phase: measure(trace, turns, work[phase][fleet.roster.rows(turns.clients, turns.rounds)])
         for phase, turns in picks.items()
@@ -87,7 +91,8 @@ def server_times(trace: Trace, phases: Sequence[Speeds], *, failures: bool) -> t
     clean = np.ones(len(numbers), bool)
     for speeds in phases:
         rounds, slowest = np.searchsorted(numbers, speeds.picks.rounds), np.zeros(len(numbers))
-        np.fmax.at(slowest, rounds, speeds.turn_seconds)
+        guesses = speeds.usual(speeds.picks.clients, speeds.turn_work)
+        np.maximum.at(slowest, rounds, np.where(np.isnan(speeds.turn_seconds), guesses, speeds.turn_seconds))
         left = np.maximum(left - slowest, 0)
         clean[rounds[speeds.picks.statuses != OK]] = False
     known = ~np.isnan(left)
