@@ -18,7 +18,9 @@ _ARMS = {"blind": "none", "labels only": "labels", "everything": "all"}
 
 
 def command(
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="Keep a copy of the bundled trace here.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="Keep a copy of the bundled trace here.")
+    ] = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:

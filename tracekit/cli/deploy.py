@@ -36,7 +36,9 @@ def command(
     data: o.Data = None,
     strategy: o.Strategy = None,
     run_config: o.RunConfig = None,
-    workers: Annotated[int | None, typer.Option(help="Threads for the server's evaluation. Default: one a core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Threads for the server's evaluation. Default: one a core.")
+    ] = None,
     device: o.Device = None,
     force: Force = False,
     as_json: AsJson = False,

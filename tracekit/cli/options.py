@@ -41,7 +41,8 @@ Data = Annotated[
     str | None,
     _option(
         _TRAINING,
-        "cifar10, cifar100, mnist, fashion-mnist, synthetic, a folder or an .npz. Default: the trace's, else synthetic.",
+        "cifar10, cifar100, mnist, fashion-mnist, synthetic, a folder or an .npz. "
+        "Default: the trace's, else synthetic.",
         "--data",
         metavar="NAME|PATH",
     ),

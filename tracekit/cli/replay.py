@@ -18,7 +18,9 @@ _OWN = ("trace", "output", "as_json")
 
 def command(
     trace: Annotated[Path, typer.Argument(help="The trace to replay.")],
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="The replay's trace. Default: replay.h5.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="The replay's trace. Default: replay.h5.")
+    ] = None,
     only: o.Only = None,
     exclude: o.Except = None,
     labels: o.Labels = None,
@@ -68,7 +70,7 @@ def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool
     from tracekit.comparison import diff
     from tracekit.statistics import label_skew
     from tracekit.statistics.metrics import unit_of
-    from tracekit.wording import duration, measured
+    from tracekit.wording import counted, duration, measured
 
     run, found = result.run, diff(source, result) if source.curves and result.curves else None
     clock = result.round_table.numbers("simulated_seconds")
@@ -85,11 +87,15 @@ def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool
         unverified = f" Unverified: {', '.join(run.unverified_factors)}." * bool(run.unverified_factors)
         line(f"Factors applied and verified: {', '.join(run.factors) or 'none'}.{unverified}")
     if None not in skews.values():
-        line(f"Label skew: {skews['result']:.3f}, against the trace's {skews['trace']:.3f}.")
+        seen = int(result.client_table.columns["label_counts"].mask.sum())
+        among = f" among the {counted(seen, 'client')} that trained" * (seen < len(result.clients))
+        line(f"Label skew: {skews['result']:.3f}{among}, against the trace's {skews['trace']:.3f}.")
     if simulated is not None:
         line(f"Time on the simulated clock: {duration(simulated)}.")
     if found and found.metrics:
         print_curves(found, names=("trace", run.source))
     elif last:
-        values = (f"{name} {measured(value, unit_of(name, result.curves[name].values))}" for name, value in last.items())
+        values = (
+            f"{name} {measured(value, unit_of(name, result.curves[name].values))}" for name, value in last.items()
+        )
         line(f"Last values: {', '.join(values)}.")

@@ -108,7 +108,9 @@ class BuiltinClient(ClientApp):
         seconds = time.perf_counter() - started
         metrics = MetricRecord({"accuracy": score.accuracy, "loss": score.loss, "num-examples": len(indices)})
         reply, counts = Message(RecordDict({"metrics": metrics}), reply_to=message), _by_number(score.class_counts)
-        return attach_report(message, reply, context, client_id=assignment.id, seconds=seconds, eval_label_counts=counts)
+        return attach_report(
+            message, reply, context, client_id=assignment.id, seconds=seconds, eval_label_counts=counts
+        )
 
 
 @lru_cache(2)

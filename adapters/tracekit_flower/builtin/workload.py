@@ -12,6 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from tracekit.errors import TracekitError
 from tracekit.planning import Plan
 from tracekit_flower.builtin.client import ClientMaker, from_record, to_record
+from tracekit_flower.engines.notes import flower_log_level, quiet_flower
 from tracekit_flower.replaying.strategies import StrategyChoice
 from tracekit_torch import Setup, evaluate, initial_weights, load_data
 
@@ -31,7 +32,9 @@ class BuiltinWorkload:
     def __post_init__(self) -> None:
         for key, value in self.config.items():
             if key not in DEFAULTS:
-                raise TracekitError(f"The built-in workload has no run-config key {key!r}. It has {', '.join(DEFAULTS)}.")
+                raise TracekitError(
+                    f"The built-in workload has no run-config key {key!r}. It has {', '.join(DEFAULTS)}."
+                )
             if isinstance(value, bool | str) or not (0 <= value <= _MOST[key] and math.isfinite(value)):
                 limits = "of 0 or more" if math.isinf(_MOST[key]) else "from 0 to 1"
                 raise TracekitError(f"The run config's {key} must be a number {limits}, not {value!r}.")
@@ -94,8 +97,9 @@ class BuiltinWorkload:
         return "The built-in workload should apply every factor, so please report this."
 
     def _strategy(self, *, evaluates: bool) -> Any:
-        return self.strategy.build(
-            fraction_evaluate=1.0 if evaluates else float(self.config["fraction-evaluate"]),
-            min_evaluate_nodes=1,
-            client_learning_rate=float(self.config["learning-rate"]),
-        )
+        with quiet_flower(flower_log_level()):
+            return self.strategy.build(
+                fraction_evaluate=1.0 if evaluates else float(self.config["fraction-evaluate"]),
+                min_evaluate_nodes=1,
+                client_learning_rate=float(self.config["learning-rate"]),
+            )

@@ -1,7 +1,7 @@
 """Who takes part: the plan's picks, imposed on whatever the server would have chosen."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -15,12 +15,11 @@ from tracekit_flower.engines.grids import GridWrapper
 from tracekit_flower.recorder import phase_of, round_of
 
 
-
 class Participation:
     """Where a run stands in its plan. Rounds are synchronous, so every grid of the run can go by this."""
 
-    def __init__(self, plan: Plan, nodes: Iterable[int]) -> None:
-        self.plan, self.nodes = plan, sorted(nodes)
+    def __init__(self, plan: Plan, nodes: Iterable[int], on_enter: Callable[[int], object]) -> None:
+        self.plan, self.nodes, self.on_enter = plan, sorted(nodes), on_enter
         self.clients = {node: client for client, node in enumerate(self.nodes)}
         self.round = 0
         self.phase: Phase | None = None
@@ -46,6 +45,7 @@ class Participation:
         if round > self.plan.rounds:
             self.fail(f"The app went on to round {round}, but the plan ends with round {self.plan.rounds}.")
             self.check()
+        self.on_enter(round)
         turns = self.plan.turns(round, phase) if round else None
         self.turns = None if turns is None else {self.nodes[turn.client]: turn for turn in turns}
         self.round, self.phase = round, phase
@@ -79,10 +79,12 @@ class Participation:
         if is_new and set(nodes) == self.turns.keys():
             return sorted(messages, key=lambda message: self.plan.ids[self.clients[message.metadata.dst_node_id]])
         first = messages[0]
-        if not is_new or any(other.content is not first.content and other.content != first.content for other in messages):
+        if not is_new or any(
+            other.content is not first.content and other.content != first.content for other in messages
+        ):
             self.fail(
-                f"The factor participation did not take effect: in round {number} the server picked clients by means of "
-                "its own and wrote a message for each, so they cannot be sent to others. Have it pick with Flower's "
+                f"The factor participation did not take effect: in round {number} the server picked clients by means "
+                "of its own and wrote a message for each, so they cannot be sent to others. Have it pick with Flower's "
                 "sample_nodes or ClientManager.sample, or send one content to all its picks in one call."
             )
             self.check()

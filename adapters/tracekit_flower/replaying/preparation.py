@@ -80,7 +80,9 @@ def _data(trace: Trace, settings: Settings) -> str:
 def _model_seed(trace: Trace, settings: Settings) -> int:
     """The model's own seed, else the trace's, else that of the run."""
     default = int(trace.run.seed == 0)
-    return next(seed for seed in (settings.model_seed, trace.run.model_seed, settings.seed, default) if seed is not None)
+    return next(
+        seed for seed in (settings.model_seed, trace.run.model_seed, settings.seed, default) if seed is not None
+    )
 
 
 def _with_app(

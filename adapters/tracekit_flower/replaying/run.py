@@ -22,11 +22,11 @@ from tracekit_flower.replaying.serving import Served, serve
 from tracekit_flower.replaying.settings import Settings
 
 log = logging.getLogger("tracekit")
+_rounds = logging.getLogger("tracekit.rounds")
+_rounds.setLevel(logging.DEBUG)
 OnRound = Callable[[Round], object] | None
 OnStart = Callable[[Prepared], object] | None
-
-# Each is a process of its own: about 250 MB for a SuperNode, less for a forked gRPC client.
-MOST_NODES = {"superlink": 100, "grpc": 500}
+RUNTIMES = ("superlink", "grpc")
 
 
 def replay(
@@ -63,7 +63,9 @@ def replay(
     if options.engine not in ("local", "flower"):
         raise TracekitError(f"--engine is local or flower, not {options.engine!r}.")
     path = _target(output, force)
-    folder = next(name for name in numbered(Path(f"{(path or Path('replay')).with_suffix('')}-files")) if not name.exists())
+    folder = next(
+        name for name in numbered(Path(f"{(path or Path('replay')).with_suffix('')}-files")) if not name.exists()
+    )
     prepared = prepare(as_trace(trace), options, folder.absolute())
     _announce(prepared, "Planned" if dry_run else "Replaying")
     if dry_run:
@@ -76,7 +78,11 @@ def replay(
     if folder.exists():
         log.info("What the app wrote is in %s.", folder)
     for factor in served.trace.run.unverified_factors if prepared.plan.rounds else ():
-        log.warning("The factor %s is unverified: it could not be observed in full. %s", factor, prepared.workload.advice(factor))
+        log.warning(
+            "The factor %s is unverified: it could not be observed in full. %s",
+            factor,
+            prepared.workload.advice(factor),
+        )
     return served.trace
 
 
@@ -92,11 +98,11 @@ def deploy(
 ) -> Trace:
     """Run the fleet of `trace` as a real Flower deployment on this machine, one process a client, and record it.
 
-    `runtime` is "superlink", for a SuperLink and SuperNodes, or "grpc", for `start_server` and `start_client`. The other
-    parameters are those of `replay`, without the ones that choose an app or an engine.
+    `runtime` is "superlink", for a SuperLink and SuperNodes, or "grpc", for `start_server` and `start_client`.
+    The other parameters are those of `replay`, without the ones that choose an app or an engine.
     """
-    if runtime not in MOST_NODES:
-        raise TracekitError(f"--runtime is {' or '.join(MOST_NODES)}, not {runtime!r}.")
+    if runtime not in RUNTIMES:
+        raise TracekitError(f"--runtime is {' or '.join(RUNTIMES)}, not {runtime!r}.")
     for name in ("app", "engine", "ray_address", "deadline", "timing_from", "exclude"):
         if name in settings:
             raise TypeError(f"deploy() takes no keyword {name!r}")
@@ -104,11 +110,6 @@ def deploy(
     # A deployment has a real clock.
     exclude = "timing" if "timing" in available_factors(trace) else None
     prepared = prepare(trace, Settings(exclude=exclude, **settings))
-    if len(prepared.plan.ids) > MOST_NODES[runtime]:
-        raise TracekitError(
-            f"A deployment is one process a client, and --runtime {runtime} starts at most {MOST_NODES[runtime]}. "
-            f"This fleet has {len(prepared.plan.ids):,}: draw a smaller one with --clients, or use `tracekit replay`."
-        )
     _announce(prepared, "Deploying")
     return execute(replace(prepared, workers=None), runtime, path, on_start=on_start, on_round=on_round).trace
 
@@ -125,7 +126,7 @@ def execute(
     """Run a prepared plan on one of the engines. What is at `path` is replaced only by a finished run."""
     if on_start:
         on_start(prepared)
-    source = "deployment" if engine in MOST_NODES else "replay"
+    source = "deployment" if engine in RUNTIMES else "replay"
     with _within_reach(on_round, engine) as callback:
         served = engines.run(
             engine,
@@ -168,7 +169,7 @@ def _announce(prepared: Prepared, verb: str) -> None:
 
 
 def _log_round(round: Round) -> None:
-    log.handle(logging.makeLogRecord({"levelno": logging.INFO, "finished_round": round.model_dump()}))
+    _rounds.debug("", extra={"round": round.model_dump()})
 
 
 @contextmanager
@@ -179,12 +180,11 @@ def _within_reach(on_round: OnRound, engine: str) -> Iterator[OnRound]:
         return
 
     def divert(record: logging.LogRecord) -> bool:
-        if fields := getattr(record, "finished_round", None):
-            on_round(Round(**fields))
-        return not fields
+        on_round(Round(**vars(record)["round"]))
+        return False
 
-    log.addFilter(divert)
+    _rounds.addFilter(divert)
     try:
         yield _log_round
     finally:
-        log.removeFilter(divert)
+        _rounds.removeFilter(divert)

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from flwr.server import server as legacy_server
 from flwr.server.client_manager import SimpleClientManager
 from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 
 from tracekit.schema import Phase
+from tracekit_flower.recorder.patches import patched
 from tracekit_flower.replaying.participation import Participation
 
 _PHASES: dict[str, Phase] = {"configure_train": "train", "configure_fit": "train", "configure_evaluate": "evaluate"}
@@ -40,7 +40,7 @@ def planned_sampling(participation: Participation) -> Iterator[None]:
         return [self.clients[str(node)] for node in participation.pick(num_clients, _asked_for())]
 
     def in_order(ask_all: Callable[..., Any]) -> Callable[..., Any]:
-        # The legacy server gathers results in a set, whose order changes the sum, and takes any exception for a failure.
+        # The legacy server gathers results in a set, whose order changes the sum, and swallows exceptions.
         def ask(client_instructions: list[Any], *arguments: Any, **keywords: Any) -> Any:
             results, failures = ask_all(client_instructions, *arguments, **keywords)
             participation.check()
@@ -51,8 +51,8 @@ def planned_sampling(participation: Participation) -> Iterator[None]:
 
     with ExitStack() as patches:
         for module in (strategy_utils, fedavg, fedxgb_cyclic):
-            patches.enter_context(patch.object(module, "sample_nodes", sample_nodes))
-        patches.enter_context(patch.object(SimpleClientManager, "sample", sample))
+            patches.enter_context(patched(module, "sample_nodes", sample_nodes))
+        patches.enter_context(patched(SimpleClientManager, "sample", sample))
         for name in ("fit_clients", "evaluate_clients"):
-            patches.enter_context(patch.object(legacy_server, name, in_order(getattr(legacy_server, name))))
+            patches.enter_context(patched(legacy_server, name, in_order(getattr(legacy_server, name))))
         yield

@@ -38,9 +38,14 @@ def serve(
     prepared: Prepared, source: Source, path: Path | None, on_round: Callable[[Round], object] | None, grid: Grid
 ) -> Served:
     plan, workload = prepared.plan, prepared.workload
-    participation = Participation(plan, grid.get_node_ids())
     verification = Verification(plan, workload, prepared.insisted)
     last_round = 0
+
+    def begin(round: int) -> None:
+        recorder.guard(recorder.book.enter, round)
+        recorder.book.announced = True
+
+    participation = Participation(plan, grid.get_node_ids(), begin)
 
     def finished(round: Round) -> None:
         nonlocal last_round

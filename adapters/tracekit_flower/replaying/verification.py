@@ -50,7 +50,9 @@ class Verification:
             if origin in _EXACT and found == wanted:
                 confirmed.add(factor)
             elif origin in _EXACT or not _could_be_part(factor, found, wanted):
-                seen = f"client {assignment.id} had {_worded(factor, found)}, and the plan has {_worded(factor, wanted)}"
+                seen = (
+                    f"client {assignment.id} had {_worded(factor, found)}, and the plan has {_worded(factor, wanted)}"
+                )
                 if factor in self._required:
                     self._unseen.add(factor)
                     problems.append(
@@ -74,9 +76,10 @@ class Verification:
         found = {entry.id: entry.status for entry in round.clients if entry.phase == "train"}
         if found != planned:
             self._unseen.add("participation")
+            wanted, asked = (listed(list(ids), 6) or "nobody" for ids in (planned, found))
             raise ReplayError(
                 f"The factor participation did not take effect: in round {round.round} the plan has "
-                f"{listed(list(planned), 6) or 'nobody'} train, but the server asked {listed(list(found), 6) or 'nobody'}. "
+                f"{wanted} train, but the server asked {asked}. "
                 "It must send a training message to every client that it samples, once a round."
             )
         self._seen |= {"participation", "timing"}
@@ -97,4 +100,6 @@ def _could_be_part(factor: str, found: Any, wanted: Any) -> bool:
 def _worded(factor: str, value: int | Mapping[str, int]) -> str:
     if isinstance(value, Mapping):
         return "the label counts " + listed([f"{label}: {count:,}" for label, count in sorted(value.items())], 10)
-    return {"batch-size": "batch size {:,}", "epochs": "{:,} as its epochs", "volume": "{:,} samples"}[factor].format(value)
+    return {"batch-size": "batch size {:,}", "epochs": "{:,} as its epochs", "volume": "{:,} samples"}[factor].format(
+        value
+    )
