@@ -1,0 +1,33 @@
+"""How to connect each factor to an app on which it had no effect."""
+
+from tracekit_flower.apps.configs import Configs
+from tracekit_flower.apps.survey import Survey
+
+_DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
+
+
+def advise(factor: str, configs: Configs, survey: Survey) -> str:
+    leave = f"Or leave it out with --except {factor}."
+    if factor in ("batch-size", "epochs"):
+        keys, usual = (configs.epochs, "local-epochs") if factor == "epochs" else (configs.batch_size, "batch-size")
+        name, found = factor.replace("-", "_"), keys.among(configs.defaults) or [keys.named or usual]
+        known = f"The replay set {found[0]!r}, but the app" if keys.among(configs.defaults) or keys.named else "The app"
+        return (
+            f"{known} must read the value from its run config, as `context.run_config[{found[0]!r}]` with that key "
+            f"in pyproject.toml (name another key with --{factor}-key), or as `assignment(context).{name}`. "
+            f"{'' if survey.marks else _DECLARE.format(f'{name}=...') + ' '}{leave}"
+        )
+    if factor not in ("volume", "labels"):
+        return f"The app's server must send its messages through the Grid that it is given. {leave}"
+    wire = (
+        "Choose the samples in the app with `work = assignment(context, labels=y)` and `x[work.indices], "
+        f"y[work.indices]`. {_DECLARE.format('labels=y[work.indices]')}"
+    )
+    if not survey.stocks:
+        return f"The app's data cannot be steered: {survey.problem}. {wire} {leave}"
+    if "train" not in survey.marks:
+        return f"The app must train on exactly the samples that it is given, and split them no further. {leave}"
+    return (
+        "The app's DataLoader was given the planned samples. The app must train on all of them, with the labels that "
+        f"the loader yields, and `declare` no others. {wire} {leave}"
+    )

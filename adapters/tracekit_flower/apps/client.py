@@ -1,0 +1,192 @@
+"""The ClientApp of a replay: the user's own, steered by each message's assignment, and recorded."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from tracekit.errors import ReplayError
+from tracekit.planning.assignments import Assignment
+from tracekit.schema import Phase
+from tracekit.seeds import derive_seed
+from tracekit_flower import engines, probe
+from tracekit_flower.apps.chance import reseed, seeded
+from tracekit_flower.apps.configs import Configs, tell_proximal_mu
+from tracekit_flower.apps.messages import correct_weight, has_model, work_of
+from tracekit_flower.apps.mirror import Mirror
+from tracekit_flower.apps.partitions import unpartitioned
+from tracekit_flower.apps.project import Project
+from tracekit_flower.apps.rehearsal import DATA_SEED, Handler, Rehearsal, loaders_of
+from tracekit_flower.apps.session import Session
+from tracekit_flower.apps.stock import Dealer, as_stock
+from tracekit_flower.apps.survey import Survey, place
+from tracekit_flower.apps.wiring import Indices, directed_by
+from tracekit_flower.replaying import envelope
+
+
+@dataclass(frozen=True)
+class ClientMaker:
+    """All that a worker needs to run the app's clients."""
+
+    project: Project
+    mirror: Mirror
+    configs: Configs
+    survey: Survey
+    seed: int
+    model_seed: int
+    totals: dict[Phase, dict[str, int]]
+    proximal_mu: float | None
+    """None when the app keeps its own strategy."""
+    isolated: ClassVar[bool] = True
+
+    def __call__(self) -> ClientApp:
+        return Handler(_Client(self).handle)
+
+
+class _Client:
+    def __init__(self, maker: ClientMaker) -> None:
+        self.maker = maker
+        self._mirror = maker.mirror if maker.mirror.is_here() else Mirror(engines.shipped(maker.project.folder))
+        self._session = Session(maker.project, self._mirror)
+        self._shelf: _Shelf | None = None
+        self._call: _Call | None = None
+        with self._session.active(), seeded(DATA_SEED), ExitStack() as stack:
+            self.loaders = loaders_of(self._session)
+            if self.loaders is not None:  # Some apps make their loaders when they are imported.
+                stack.enter_context(self.loaders.watched())
+            if maker.survey.stocks:
+                stack.enter_context(unpartitioned())
+            self.app = self._session.load("clientapp")
+        # The data is a stand-in, so the app's privacy mods are no reason to hold back its labels.
+        options = {
+            "labels": "exact",
+            "update_norms": True,
+            "label_key": maker.survey.label_key or self._session.label_key,
+        }
+        self._recorded = probe.record_client(Handler(self._run), announce=False, **options)
+
+    def handle(self, message: Message, given: Context) -> Message:
+        maker, phase = self.maker, work_of(message)
+        assignment = envelope.unseal(message) if envelope.KEY in message.content else None
+        client = assignment.index if assignment else int(given.node_config["partition-id"])
+        context = maker.configs.context(given, client, maker.survey.alone)
+        self._call = _Call(self, phase, assignment, self._shelf_of(client)) if assignment and phase else None
+        with self._session.active(), ExitStack() as stack:
+            # A legacy server may ask any client for the initial model.
+            stack.enter_context(seeded(self._call.first_seed if self._call else maker.model_seed))
+            if maker.survey.stocks:
+                stack.enter_context(unpartitioned())
+            reply: Message = self._recorded(message, context)
+        given.state = context.state
+        return reply
+
+    def _run(self, message: Message, context: Context) -> Message:
+        if self._call:
+            return self._call.run(message, context)
+        with ExitStack() as stack:
+            if self.loaders is not None:
+                stack.enter_context(self.loaders.watched())
+            reply: Message = self.app(message, context)
+        return reply
+
+    def _shelf_of(self, client: int) -> "_Shelf":
+        """Loading the data is not part of a client's measured time."""
+        maker, where = self.maker, place(self.maker.configs.additions(client))
+        if self._shelf is None or self._shelf.place != where:
+            self._shelf = None  # One place's data at a time.
+            self._shelf = _Shelf(maker, where, Rehearsal(Session(maker.project, self._mirror), maker.configs, client))
+        return self._shelf
+
+
+class _Shelf:
+    """The data that the clients of one place draw from."""
+
+    def __init__(self, maker: ClientMaker, where: str, rehearsal: Rehearsal) -> None:
+        survey, names = maker.survey, maker.survey.names()
+        self.place, self.stocks = where, survey.stocks.get(where, {})
+        self.dealers = {
+            role: Dealer(stock, names, maker.totals[role], maker.seed) for role, stock in self.stocks.items()
+        }
+        found = rehearsal.repeat(survey.cues).found if survey.marks else {}
+        self.datasets: dict[Phase, Any] = {role: getattr(found.get(role), "dataset", ()) for role in survey.marks}
+        for role, dataset in self.datasets.items():
+            if len(dataset) != self.stocks[role].size:
+                raise ReplayError(
+                    f"The app loaded {self.stocks[role].size:,} samples before the replay, and now {len(dataset):,}. "
+                    "It must load the same data each time, on every machine."
+                )
+
+
+class _Call:
+    """One client's handling of one training or evaluation message."""
+
+    def __init__(self, client: _Client, phase: Phase, assignment: Assignment, shelf: _Shelf) -> None:
+        self._client, self._phase, self._assignment, self._shelf = client, phase, assignment, shelf
+        self._seed: int | None = derive_seed(assignment.seed, phase, assignment.id, assignment.round)
+        wired = shelf.stocks.keys() - client.maker.survey.marks.keys()
+        self.first_seed = DATA_SEED if wired else derive_seed(self._seed, "start")
+
+    def run(self, message: Message, context: Context) -> Message:
+        maker, loaders = self._client.maker, self._client.loaders
+        maker.configs.assign(self._assignment, message, context)
+        steering = term = None
+        with ExitStack() as stack:
+            stack.enter_context(directed_by(self))
+            if loaders is not None:
+                from tracekit_torch.steering.loaders import Steering
+
+                size = self._assignment.batch_size
+                steering = Steering(loaders, maker.survey.marks, self._phase, size, self._samples, self._reseed)
+                stack.enter_context(steering.active())
+            if (mu := maker.proximal_mu) is not None and self._phase == "train":
+                # A PyTorch app is told that μ is 0 and gets our term, so it is applied once whatever the app does.
+                tell_proximal_mu(mu if loaders is None else 0.0, message, context, maker.project.reads_proximal_mu)
+                if mu and loaders is not None and has_model(message):
+                    from tracekit_torch.steering.proximal import ProximalTerm
+
+                    stack.enter_context((term := ProximalTerm(mu)).applied())
+            reply: Message = self._client.app(message, context)
+        if steering:
+            correct_weight(reply, steering.resized)
+        if term and not term.steps and not reply.has_error() and self._has_work():
+            raise ReplayError(
+                "FedProx's proximal term cannot be applied, because the app trains without a torch optimizer's step. "
+                "Use FedProx in the app's own code instead, or choose another --strategy."
+            )
+        return reply
+
+    def settings(self) -> tuple[int, int]:
+        return self._assignment.batch_size, self._assignment.epochs
+
+    def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
+        roles = [role for role in offers if role in self._shelf.stocks and role not in self._shelf.datasets]
+        for role in roles:
+            if not as_stock(offers[role]).same_labels(self._shelf.stocks[role]):
+                keyword = "labels" if role == "train" else "eval_labels"
+                raise ReplayError(
+                    f"`assignment` was given other {keyword} than before. In every call, `labels` must be those of "
+                    "the training data and `eval_labels` those of the evaluation data, in the same order."
+                )
+        if self._phase in roles:
+            self._reseed()
+        return {role: self._indices(role) for role in roles}
+
+    def _samples(self, role: Phase) -> tuple[Any, Indices]:
+        return self._shelf.datasets[role], self._indices(role)
+
+    def _indices(self, role: Phase) -> Indices:
+        return self._shelf.dealers[role].indices(getattr(self._assignment, role))
+
+    def _reseed(self) -> None:
+        """Once the data is there. Until then, what the app draws depends on what this worker has cached."""
+        if self._seed is not None:
+            reseed(self._seed)
+        self._seed = None
+
+    def _has_work(self) -> bool:
+        return (
+            self._assignment.epochs > 0
+            and sum(n for _, n in self._assignment.train.values()) >= self._assignment.batch_size
+        )

@@ -1,0 +1,126 @@
+"""Running an app's client just far enough to see its data."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from tracekit.schema import Phase
+from tracekit_flower import probe
+from tracekit_flower.apps.chance import seeded
+from tracekit_flower.apps.configs import Configs
+from tracekit_flower.apps.partitions import unpartitioned
+from tracekit_flower.apps.session import Session
+from tracekit_flower.apps.stock import Stock, as_stock
+from tracekit_flower.apps.wiring import Indices, directed_by
+from tracekit_flower.apps.writes import no_appending
+from tracekit_flower.engines import internals
+
+if TYPE_CHECKING:
+    from tracekit_torch.steering.finding import Source
+    from tracekit_torch.steering.sites import Loaders
+
+DATA_SEED = 0
+"""Whatever loads and splits the data does so under this seed, so that every process gets the same split."""
+
+
+class _Enough(BaseException):
+    """Not an Exception, which the app might catch."""
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A message and a node's state, with which any process can repeat a rehearsal."""
+
+    phase: Phase
+    message: internals.Packed
+    state: internals.Records
+
+
+class Handler(ClientApp):
+    """A ClientApp that is one function."""
+
+    def __init__(self, handle: Callable[[Message, Context], Message]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        return self._handle(message, context)
+
+
+class Rehearsal:
+    """One client's calls on an import of the app of their own, so that what it caches is not seen by any other."""
+
+    def __init__(self, session: Session, configs: Configs, client: int, alone: bool = True) -> None:
+        self.session, self._configs, self._client, self._alone = session, configs, client, alone
+        self.found: dict[Phase, Source | Stock | str] = {}
+        """For each role: a loader's data, the labels given to `assignment`, or why the loader cannot be steered."""
+        self._phase: Phase = "train"
+        self._partitioned: dict[Phase, Stock] = {}
+
+    def repeat(self, cues: list[Cue]) -> "Rehearsal":
+        for cue in cues:
+            context = Context(
+                internals.RUN_ID, cue.message.metadata["_dst_node_id"], {}, internals.unpack_records(cue.state), {}
+            )
+            self.play(cue.phase, internals.unpack(cue.message), context)
+        return self
+
+    def play(self, phase: Phase, message: Message, context: Context) -> Message | None:
+        """The reply, or None if the call was stopped because the data was found."""
+        self._phase, reply, finder = phase, None, None
+        context = self._configs.context(context, self._client, self._alone)
+        with self.session.active(), seeded(DATA_SEED), ExitStack() as stack:
+            if self._loaders is not None:
+                from tracekit_torch.steering.finding import Finder
+
+                finder = Finder(self._loaders, phase, _stop)
+                stack.enter_context(finder.watching())
+            for part in (no_appending(self.session.mirror.folder), unpartitioned(), directed_by(self)):
+                stack.enter_context(part)
+            app = self.session.load("clientapp")
+            # Recorded, so that what the app declares ends with this call.
+            with suppress(_Enough), seeded(DATA_SEED):
+                reply = probe.record_client(app, announce=False)(message, context)
+        for role, source in finder.sources().items() if finder else ():
+            if not isinstance(self.found.get(role), Stock):
+                self.found[role] = source
+        for role, stock in self._partitioned.items():
+            if reply is not None and isinstance(self.found.get(role, ""), str):
+                self.found[role] = stock
+        return reply
+
+    def settings(self) -> None:
+        """The app's own."""
+
+    def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
+        stocks = {role: as_stock(labels) for role, labels in offers.items()}
+        if not explicit:  # A DataLoader may follow, and steering that is exact even after the app's own split.
+            self._partitioned |= stocks
+            return {}
+        self.found = {**self.found, **stocks, **{r: s for r, s in self.found.items() if isinstance(s, Stock)}}
+        if self._phase in offers:
+            _stop()
+        return {}
+
+    @cached_property
+    def _loaders(self) -> "Loaders | None":
+        return loaders_of(self.session)
+
+
+def loaders_of(session: Session) -> "Loaders | None":
+    """A new register of the app's DataLoaders, if it uses PyTorch. The session must be active."""
+    if "torch" not in session.project.libraries or "torch" not in sys.modules:
+        return None
+    from tracekit_torch.steering.sites import Loaders
+
+    return Loaders(session.mirror.folder)
+
+
+def _stop() -> None:
+    raise _Enough

@@ -1,0 +1,120 @@
+"""The samples that an app can load, by label, and which of them a plan's share means."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.planning.assignments import SamplePool, Share
+
+_HELD_OUT = 5  # Of the samples that an app offers for both training and evaluation, one in five is for evaluation.
+_MOST_NUMBERED = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Stock:
+    """One split of an app's data."""
+
+    size: int
+    rows: NDArray[np.int64]
+    """The samples that may be dealt out."""
+    labels: tuple[str, ...] | None
+    """The labels that occur, as clients report them. None if the samples have no classes."""
+    codes: NDArray[Any]
+    """For every sample, its position in `labels`."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """Class names by label, where the data set has them."""
+
+    def counts(self) -> dict[str, int]:
+        """Samples that may be dealt out, by label."""
+        counts = np.bincount(self.codes[self.rows], minlength=len(self.labels or ()))
+        return dict(zip(self.labels or (), counts.tolist(), strict=False))
+
+    def same_labels(self, other: "Stock") -> bool:
+        return self.labels == other.labels and np.array_equal(self.codes, other.codes)
+
+    def same_as(self, other: "Stock") -> bool:
+        return self.same_labels(other) and np.array_equal(self.rows, other.rows)
+
+
+def as_stock(labels: Any) -> Stock:
+    return labels if isinstance(labels, Stock) else make_stock(len(labels), labels)
+
+
+def make_stock(size: int, labels: Any = None, names: Sequence[str] = ()) -> Stock:
+    """`labels` are whole numbers, text or one-hot rows. Anything else, such as regression targets, is no classes."""
+    values = np.asarray(() if labels is None else labels)
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
+        values = values.argmax(axis=1)
+    if values.dtype.kind in "fb":
+        whole = np.isfinite(values).all() and (values == np.round(values)).all()
+        values = values.astype(np.int64) if whole else np.zeros(0)
+    if values.shape != (size,):
+        return Stock(size, np.arange(size), None, np.zeros(size, np.uint8))
+    found, codes = np.unique(values.astype(str) if values.dtype.kind == "O" else values, return_inverse=True)
+    texts = tuple(str(value) for value in found.tolist())
+    named = {str(number): name for number, name in enumerate(names)} if len(set(names)) == len(names) else {}
+    codes = codes.astype(np.min_scalar_type(len(texts)))
+    return Stock(size, np.arange(size), texts, codes, named if named.keys() >= set(texts) else {})
+
+
+def separate(
+    train: Stock, evaluate: Stock, identities: tuple[Sequence[Hashable], Sequence[Hashable]]
+) -> tuple[Stock, Stock]:
+    """Give each sample that is in both stocks to one of them, so that nobody trains on what anybody evaluates on."""
+    twins = {identity: row for row, identity in enumerate(_numbered(identities[1]))}
+    pairs = np.array([(row, twins[it]) for row, it in enumerate(_numbered(identities[0])) if it in twins], np.int64)
+    if not len(pairs):
+        return train, evaluate
+    pairs = pairs[np.argsort(train.codes[pairs[:, 0]], kind="stable")]
+    held_out = np.arange(len(pairs)) % _HELD_OUT == _HELD_OUT - 1
+    return (
+        replace(train, rows=np.setdiff1d(train.rows, pairs[held_out, 0])),
+        replace(evaluate, rows=np.setdiff1d(evaluate.rows, pairs[~held_out, 1])),
+    )
+
+
+def _numbered(identities: Iterable[Hashable]) -> Iterable[tuple[Hashable, int]]:
+    """Data sets hold duplicates, and each of them is a sample of its own."""
+    seen: Counter[Hashable] = Counter()
+    for identity in identities:
+        seen[identity] += 1
+        yield identity, seen[identity]
+
+
+def class_names(stocks: Iterable[Stock]) -> dict[str, str]:
+    """The class's name for each label, in the order of the class numbers, which need not all occur."""
+    labels: set[str] = set()
+    names: dict[str, str] = {}
+    for stock in stocks:
+        labels.update(stock.labels or (), stock.names)
+        names = {**stock.names, **names}
+    order = sorted(labels)
+    if labels and all(re.fullmatch("0|[1-9][0-9]*", label) for label in labels):
+        numbers = sorted(map(int, labels))
+        order = [str(number) for number in (range(numbers[-1] + 1) if numbers[-1] < _MOST_NUMBERED else numbers)]
+    return {label: names.get(label, label) for label in order}
+
+
+class Dealer:
+    """Turns shares into sample indices. The shares' classes are `classes`' values; its keys are the labels."""
+
+    def __init__(self, stock: Stock, classes: Mapping[str, str], totals: Mapping[str, int], seed: int) -> None:
+        self._rows = stock.rows
+        names = [""] if stock.labels is None else [classes[label] for label in stock.labels]
+        self._pool = SamplePool(stock.codes[stock.rows].astype(np.int64), names, seed)
+        # Without classes, the plan's classes are laid end to end over the one that there is.
+        starts = np.cumsum([0, *totals.values()]).tolist()
+        self._starts = dict(zip(totals, starts, strict=False)) if stock.labels is None else None
+
+    def indices(self, share: Share) -> NDArray[np.int64]:
+        if self._starts is None:
+            return self._rows[self._pool.indices(share)]
+        runs = [self._pool.indices({"": (self._starts[name] + start, n)}) for name, (start, n) in share.items() if n]
+        return self._rows[np.sort(np.concatenate([np.zeros(0, np.int64), *runs]))]

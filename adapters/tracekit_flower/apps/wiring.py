@@ -1,0 +1,90 @@
+"""`assignment`: the one line that connects an app to a replay when it has no PyTorch DataLoader."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.schema import Phase
+from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a client is to do with this message."""
+
+    batch_size: int | None
+    epochs: int | None
+    indices: Indices | slice
+    """The positions in `labels` of the samples to train on."""
+    eval_indices: Indices | slice
+    """The positions in `eval_labels` of the samples to evaluate on."""
+
+
+class Director(Protocol):
+    """Whoever is running the app: a replay, or the rehearsal before it."""
+
+    def settings(self) -> tuple[int, int] | None:
+        """The batch size and the epochs."""
+
+    def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
+        """Choose among samples with these labels. `explicit` is false when a partitioner asks, and not the app."""
+
+
+_directors: list[Director] = []
+
+
+@contextmanager
+def directed_by(director: Director) -> Iterator[None]:
+    _directors.append(director)
+    try:
+        yield
+    finally:
+        _directors.pop()
+
+
+def current_director() -> Director | None:
+    return _directors[-1] if _directors else None
+
+
+def assignment(
+    context: Any,
+    *,
+    labels: Any = None,
+    eval_labels: Any = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+) -> Work:
+    """This client's batch size, epochs and samples: the plan's in a replay, and otherwise the app's own.
+
+    Parameters
+    ----------
+    context
+        The `Context` that Flower gave the ClientApp.
+    labels, eval_labels
+        The label of every training sample, and of every evaluation sample, that the client has loaded. Outside a
+        replay the indices select all of them, in order.
+    batch_size, epochs
+        The values to use outside a replay. By default they come from the usual keys of the run config.
+
+    Examples
+    --------
+    >>> from types import SimpleNamespace
+    >>> work = assignment(SimpleNamespace(run_config={"local-epochs": 2}), labels=[0, 1, 1], batch_size=8)
+    >>> work.batch_size, work.epochs, work.indices.tolist()
+    (8, 2, [0, 1, 2])
+    """
+    given: dict[Phase, Any] = {"train": labels, "evaluate": eval_labels}
+    offers = {role: values for role, values in given.items() if values is not None}
+    picked: dict[Phase, Indices | slice] = {role: np.arange(len(values)) for role, values in offers.items()}
+    batch_size = BATCH_SIZE.value(context.run_config) if batch_size is None else batch_size
+    epochs = EPOCHS.value(context.run_config) if epochs is None else epochs
+    if director := current_director():
+        picked.update(director.pick(offers, explicit=True))
+        batch_size, epochs = director.settings() or (batch_size, epochs)
+    return Work(batch_size, epochs, picked.get("train", slice(None)), picked.get("evaluate", slice(None)))

@@ -1,0 +1,162 @@
+"""The user's own app as a replay's workload."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from tracekit.errors import ReplayError, TracekitError
+from tracekit.files import PathLike
+from tracekit.planning import Plan
+from tracekit.planning.plans import PHASES
+from tracekit.wording import counted
+from tracekit_flower.apps.advice import advise
+from tracekit_flower.apps.client import ClientMaker
+from tracekit_flower.apps.configs import make_configs
+from tracekit_flower.apps.discovery import discover
+from tracekit_flower.apps.keys import ROUNDS
+from tracekit_flower.apps.mirror import Mirror
+from tracekit_flower.apps.nodes import read_node_configs
+from tracekit_flower.apps.project import read_project
+from tracekit_flower.apps.server import run_server
+from tracekit_flower.apps.session import Session
+from tracekit_flower.apps.shortages import check_supplies
+from tracekit_flower.apps.survey import Survey
+from tracekit_flower.overrides import Overrides, parse_overrides
+from tracekit_flower.replaying.strategies import parse_strategy
+
+log = logging.getLogger("tracekit")
+
+
+class AppWorkload:
+    """An unmodified Flower app, for a fleet with the given `ids`. It serves once.
+
+    What the app writes is moved to `output_folder` when its server ends, or dropped if that is None.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        ids: Sequence[str],
+        run_config: Overrides = None,
+        node_config: Overrides = None,
+        strategy: str | None = None,
+        data: PathLike | None = None,
+        batch_size_key: str | None = None,
+        epochs_key: str | None = None,
+        model_seed: int = 0,
+        output_folder: PathLike | None = None,
+    ) -> None:
+        self._project = project = read_project(folder)
+        if data is not None:
+            keys = [key for key in project.config if any(word in key.lower() for word in ("data", "path", "dir"))]
+            raise TracekitError(
+                "--data chooses the built-in workload's data set, and an app loads its own. Tell the app what to read "
+                f"with --run-config or --node-config, as in --run-config \"{(keys or ['KEY'])[0]}='{data}'\"."
+            )
+        nodes = read_node_configs(node_config, ids)
+        self._configs = make_configs(project, ids, parse_overrides(run_config), nodes, batch_size_key, epochs_key)
+        self._choice = parse_strategy(strategy) if strategy else None
+        if (
+            self._choice
+            and self._choice.proximal_mu
+            and not ("torch" in project.libraries or project.reads_proximal_mu)
+        ):
+            raise TracekitError(
+                "Flower's FedProx only sends μ to the clients, and tracekit can add the proximal term to PyTorch apps "
+                "alone. Add it to the app's loss, with μ from its message's config under \"proximal-mu\" (legacy: "
+                '"proximal_mu"), or choose another --strategy.'
+            )
+        self._model_seed = model_seed
+        self._output = None if output_folder is None else Path(output_folder).absolute()
+        config = self._configs.run_config()
+        self.rounds = ROUNDS.value(config)
+        self.batch_size, self.epochs = self._configs.batch_size.value(config), self._configs.epochs.value(config)
+        self.ship = (project.folder,)
+        self.libraries = tuple(sorted(project.libraries & {"torch", "flwr_datasets"}))
+        """Slow imports that the workers will need."""
+
+    @cached_property
+    def _mirror(self) -> Mirror:
+        return Mirror(self._project.folder)
+
+    @cached_property
+    def _survey(self) -> Survey:
+        survey = discover(self._project, self._mirror, self._configs)
+        if survey.stocks:
+            sizes = [sum(len(stocks[role].rows) for stocks in survey.distinct() if role in stocks) for role in PHASES]
+            log.info(
+                "The app's data has %s for training and %s for evaluation.",
+                counted(sizes[0], "sample"),
+                f"{sizes[1]:,}",
+            )
+        return survey
+
+    def describe(self) -> dict[str, Any]:
+        return {"workload": self._project.name, "model_seed": self._model_seed}
+
+    def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
+        survey = self._survey
+        if not survey.labelled():
+            return None
+        train, evaluate = survey.classes("train"), survey.classes("evaluate")
+        # An app whose evaluation cannot be steered uses no evaluation shares, so any that are planned will do.
+        return train, evaluate if any(evaluate.values()) else train
+
+    def label_names(self, plan: Plan) -> Mapping[str, str]:
+        labels = {name: label for label, name in plan.label_map.items()}
+        return {reported: labels[name] for reported, name in self._survey.names().items() if name in labels}
+
+    def client(self, plan: Plan) -> Callable[[], ClientApp]:
+        survey = self._survey
+        if list(plan.ids) != self._configs.ids:
+            raise ValueError("The plan's clients are not those that the workload was made for.")
+        check_supplies(survey, self._configs, plan)
+        self._note_overruled(plan)
+        totals = dict(zip(PHASES, plan.class_totals(), strict=True))
+        mu = self._choice.proximal_mu if self._choice else None
+        configs = replace(self._configs, rounds=plan.rounds)
+        return ClientMaker(self._project, self._mirror, configs, survey, plan.seed, self._model_seed, totals, mu)
+
+    def serve(self, grid: Grid, plan: Plan) -> None:
+        config = replace(self._configs, rounds=plan.rounds).run_config()
+        try:
+            session = Session(self._project, self._mirror)
+            in_loop = run_server(session, grid, config, plan.rounds, self._model_seed, self._choice)
+        finally:
+            self._collect()
+        if not in_loop and self.rounds is None:
+            log.warning(
+                "The app chose its own number of rounds: its server has its own loop, and its run config has no key "
+                "such as num-server-rounds for the replay to set."
+            )
+
+    def advice(self, factor: str) -> str:
+        return advise(factor, self._configs, self._survey)
+
+    def _note_overruled(self, plan: Plan) -> None:
+        configs = self._configs
+        for keys, flag in ((configs.batch_size, "--batch-size"), (configs.epochs, "--epochs"), (ROUNDS, "--rounds")):
+            first = plan.assignment(0, 1)
+            planned = {"--batch-size": first.batch_size, "--epochs": first.epochs, "--rounds": plan.rounds}[flag]
+            for key in keys.among(configs.overrides):
+                if flag[2:] in plan.factors or str(planned) != str(configs.overrides[key]):
+                    log.warning("The replay sets %s itself, so --run-config has no effect on it. Use %s.", key, flag)
+
+    def _collect(self) -> None:
+        mirror = self._mirror
+        try:
+            if self._output and (written := mirror.collect(self._output)):
+                log.info("The app wrote %s, now in %s.", counted(len(written), "file"), self._output)
+        except OSError as error:
+            mirror.keep()
+            raise ReplayError(
+                f"Cannot move the app's files to {self._output}: {error.strerror}. They are still in {mirror.folder}."
+            ) from error
+        mirror.remove()

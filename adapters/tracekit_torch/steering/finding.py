@@ -1,0 +1,101 @@
+"""Finding the loader that an app trains on, or evaluates on, by watching it start."""
+
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from tracekit.schema import Phase
+from tracekit_torch.steering.sites import Loaders, Origin, Site
+
+_WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+
+
+class Mark(NamedTuple):
+    """How to know a loader again, in another process."""
+
+    site: Site | None
+    shuffled: bool
+    size: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """All the samples behind one of an app's loaders, with the app's transforms."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    mark: Mark
+
+
+class Finder:
+    """Watches one call of an app, and calls `stop` when the loader of that phase begins its first pass."""
+
+    def __init__(self, loaders: Loaders, phase: Phase, stop: Callable[[], None]) -> None:
+        self._loaders, self._phase, self._stop = loaders, phase, stop
+        self._made: list[DataLoader] = []
+        self._found: dict[Phase, DataLoader] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._loaders.watched(self._made.append, self._started), _same_splits():
+            yield
+
+    def sources(self) -> dict[Phase, Source | str]:
+        """What was found or, as text, why it cannot be steered."""
+        return {role: self._source(loader) for role, loader in self._found.items()}
+
+    def _started(self, loader: DataLoader) -> None:
+        origins = self._loaders.origins
+        others = [other for other in self._made if other is not loader]
+        if self._phase == "train" and not torch.is_grad_enabled():
+            return
+        self._found[self._phase] = loader
+        # Training data is shuffled and evaluation data is not, unless the app makes no such difference.
+        expected = self._phase == "train"
+        if origins[loader].shuffled != expected and any(origins[other].shuffled == expected for other in others):
+            return
+        if self._phase == "train" and (rest := [other for other in others if not origins[other].shuffled]):
+            self._found["evaluate"] = rest[0]
+        self._stop()
+
+    def _source(self, loader: DataLoader) -> Source | str:
+        origins = self._loaders.origins
+        if loader.batch_size is None:  # Opacus builds its own loader over the data set of the app's.
+            loader = next((made for made in self._made if made.dataset is loader.dataset), loader)
+        origin = origins[loader]
+        if problem := _problem(origin):
+            return problem
+        dataset = origin.dataset
+        if not isinstance(origin.sampler, _WHOLE):
+            dataset = data.Subset(dataset, [int(row) for row in getattr(origin.sampler, "indices", origin.sampler)])
+        return Source(dataset, loader.collate_fn, Mark(origin.site, origin.shuffled, len(origin.dataset)))
+
+
+def _problem(origin: Origin) -> str | None:
+    if isinstance(origin.dataset, data.IterableDataset) or not isinstance(origin.dataset, Sized):
+        return "its DataLoader reads a stream, whose samples cannot be picked"
+    if origin.batch_size is None:
+        return "its DataLoader makes batches in its own way (batch_sampler, or batch_size=None)"
+    if not isinstance(origin.sampler, (*_WHOLE, data.SubsetRandomSampler, list, range)):
+        return f"its DataLoader picks samples with a {type(origin.sampler).__name__}"
+    return None
+
+
+@contextmanager
+def _same_splits() -> Iterator[None]:
+    """An unseeded split comes out the same in training and evaluation, even if one of them built a model first."""
+    permute = torch.randperm
+
+    def fixed(count: int, **options: Any) -> torch.Tensor:
+        if options.get("generator") in (None, torch.default_generator) and options.get("device") in (None, "cpu"):
+            options["generator"] = torch.Generator().manual_seed(torch.initial_seed())
+        return permute(count, **options)
+
+    with patch.object(torch, "randperm", fixed), patch.object(data.dataset, "randperm", fixed):
+        yield
