@@ -28,3 +28,10 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Records the demo's trace anew, which is needed whenever the built-in workload's arithmetic or data changes.
+.PHONY: demo-trace
+demo-trace: .venv/.core
+	mkdir -p build
+	$(BIN)/tracekit synth -o build/demo-fleet.h5 --force --clients 10 --samples 10000 --alpha 0.2
+	$(BIN)/tracekit deploy build/demo-fleet.h5 -o tracekit/cli/demo.h5 --force --runtime grpc --model mlp --rounds 30

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tracekit.errors import TracekitError
-from tracekit.planning import Plan, available_factors, plan
+from tracekit.planning import Plan, available_factors, default_seed, plan
 from tracekit.planning.limits import check_whole
 from tracekit.trace import Trace
 from tracekit_flower.builtin.workload import DEFAULTS, BuiltinWorkload
@@ -79,7 +79,7 @@ def _data(trace: Trace, settings: Settings) -> str:
 
 def _model_seed(trace: Trace, settings: Settings) -> int:
     """The model's own seed, else the trace's, else that of the run."""
-    default = int(trace.run.seed == 0)
+    default = default_seed(trace)
     return next(
         seed for seed in (settings.model_seed, trace.run.model_seed, settings.seed, default) if seed is not None
     )
@@ -93,7 +93,7 @@ def _with_app(
     seed = _model_seed(trace, settings)
     workload = AppWorkload(
         Path(settings.app or ""),
-        ids=plan(trace, **{**planned, "label_map": None}).ids,
+        ids=plan(trace, **{name: value for name, value in planned.items() if name != "label_map"}).ids,
         run_config=settings.run_config,
         node_config=settings.node_config,
         strategy=settings.strategy,

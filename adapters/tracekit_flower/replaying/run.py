@@ -12,7 +12,7 @@ from typing import Any
 from tracekit.errors import TracekitError
 from tracekit.files import PathLike, numbered, output_path
 from tracekit.planning import available_factors
-from tracekit.schema import Round
+from tracekit.schema import Round, Source
 from tracekit.storage import as_trace, save
 from tracekit.trace import Trace
 from tracekit.wording import counted
@@ -126,7 +126,7 @@ def execute(
     """Run a prepared plan on one of the engines. What is at `path` is replaced only by a finished run."""
     if on_start:
         on_start(prepared)
-    source = "deployment" if engine in RUNTIMES else "replay"
+    source: Source = "deployment" if engine in RUNTIMES else "replay"
     with _within_reach(on_round, engine) as callback:
         served = engines.run(
             engine,

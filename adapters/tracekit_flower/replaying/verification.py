@@ -39,7 +39,7 @@ class Verification:
         if profile is None:
             return None
         counts = {self._labels[name]: count for name, (_, count) in assignment.train.items() if count}
-        planned = (assignment.batch_size, assignment.epochs, sum(counts.values()), counts)
+        planned: tuple[Any, ...] = (assignment.batch_size, assignment.epochs, sum(counts.values()), counts)
         problems = []
         for (factor, field), wanted in zip(_FIELDS.items(), planned, strict=True):
             found, origin = getattr(profile, field), profile.origins.get(field)
