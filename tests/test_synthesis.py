@@ -21,7 +21,7 @@ def test_the_seed_decides_the_fleet():
 
 
 def test_the_skew_is_that_of_the_thesis_fleets():
-    assert sum(label_skew(synth(seed=seed)) for seed in range(10)) / 10 == pytest.approx(0.5, abs=0.02)
+    assert sum(label_skew(synth(seed=seed)) for seed in range(100)) / 100 == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_smaller_alpha_gives_more_skew():
