@@ -2,15 +2,14 @@
 
 import json
 import logging
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from flwr.app import Context
 
-from . import announcements, internals, memory, options, privacy, shared, wire
+from . import announcements, memory, options, privacy, protections, shared, wire
 from .notes import guarded, say
 from .options import Options, Policy
 from .profiles import LABEL_FIELDS, Inferred, assemble
@@ -24,7 +23,14 @@ PHASES = ("train", "evaluate")
 class Call:
     """A client's handling of one message. Wrappers inside the outermost one only add to its `layers`."""
 
-    def __init__(self, phase: str, context: Context, layers: list[Options], standing: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        phase: str,
+        context: Context,
+        layers: list[Options],
+        standing: Mapping[str, Any],
+        owners: Sequence[Any] = (),
+    ) -> None:
         self.phase = phase
         self.context = context
         self.layers = layers
@@ -34,6 +40,7 @@ class Call:
         self.seconds = 0.0
         self.steps: int | None = None
         self._loop: Loop | None = None
+        self._owners = owners
 
     @property
     def id(self) -> str | None:
@@ -48,7 +55,7 @@ class Call:
         self.memory.protection = self.memory.protection or protection
 
     def declare(self, fields: Mapping[str, Any], problems: list[str]) -> None:
-        self.protect(internals.protection_on_stack())
+        self.protect(protections.on_stack())
         self.memory.declared.update(fields)
         self.problems += problems
 
@@ -97,13 +104,14 @@ class Call:
             report.update(seconds=self.seconds, failed=failed, private=not policy.update_norms)
             if not failed:
                 report["steps"] = inferred.steps if self.steps is None else self.steps
-                report["profile"] = self._profile(inferred, policy)
                 if self.phase == "train" and policy.update_norms:
                     with guarded("measure the update"):
                         report["update_norm"] = update_norm(sent, returned)
+                with guarded("describe this client"):
+                    report["profile"] = self._profile(inferred, policy)
+                    if all(layer.announce for layer in self.layers):
+                        self._announce(report, policy, inferred)
                 self.memory.trained |= self.phase == "train"
-                if all(layer.announce for layer in self.layers):
-                    self._announce(report, policy, inferred)
         self.memory.introduced = True
         return json.dumps(report)
 
@@ -117,8 +125,8 @@ class Call:
 
     def _protection(self) -> str | None:
         # Only training shows whether Opacus is really used, and an evaluation may come first.
-        undecided = self._loop and self.phase == "evaluate" and not self.memory.trained and "opacus" in sys.modules
-        return self.memory.protection or ("Opacus" if undecided else None)
+        undecided = self._owners and self.phase == "evaluate" and not (self.memory.trained or self.memory.protection)
+        return protections.OPACUS if undecided and protections.may_use_opacus(self._owners) else self.memory.protection
 
     def _policy(self) -> Policy:
         return options.resolve(self.layers, self.context.node_config, self._protection() is not None)

@@ -8,14 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flwr.client import Client, NumPyClient
-
 from . import internals, shared
 from .labels import MAX_NAME, count_labels, named_counts, plain, whole
 from .notes import guarded, say
-
-CUSTOM = "custom."
-"""Marks the app's own keywords among the declared fields."""
+from .profiles import CUSTOM, LABEL_FIELDS
 
 
 def declare(**values: Any) -> None:
@@ -41,22 +37,28 @@ def declare(**values: Any) -> None:
         if (call := shared.current_call.get()) is not None:
             call.declare(*read(values))
             return
-        if internals.handling():
-            return
         fields, problems = read(values)
+        if handling := internals.handling():
+            # Nothing is recorded yet, but a `client_fn` may be about to record the client that it makes.
+            _keep(handling[1], fields)
+            return
         for problem in problems:
             say(problem, logging.WARNING)
-        if (client := internals.client_on_stack((Client, NumPyClient))) is None:
+        if (client := internals.client_on_stack()) is None:
             _preamble(threading.current_thread()).add(fields)
-            return
-        if id(client) not in shared.by_client:
-            weakref.finalize(client, shared.by_client.pop, id(client), None)
-        shared.by_client.setdefault(id(client), {}).update(fields)
+        else:
+            _keep(client, fields)
 
 
-def declared_by(client: Any) -> dict[str, Any]:
-    """What a client declared before it was recorded."""
-    return shared.by_client.get(id(internals.unwrapped(client)), {})
+def _keep(owner: Any, fields: Mapping[str, Any]) -> None:
+    if id(owner) not in shared.by_owner:
+        weakref.finalize(owner, shared.by_owner.pop, id(owner), None)
+    shared.by_owner.setdefault(id(owner), {}).update(fields)
+
+
+def declared_by(owner: Any) -> dict[str, Any]:
+    """What was declared for a client, or under a context, before recording began."""
+    return shared.by_owner.get(id(internals.unwrapped(owner)), {})
 
 
 @dataclass
@@ -88,9 +90,11 @@ class Claim:
         self._preamble = _preamble(threading.current_thread())
         self._fields = {**_preamble(threading.main_thread()).fields, **self._preamble.fields}
         self._preamble.trailing.clear()
+        # A `client_fn` that records its client does so for every message, and needs the preamble each time.
+        self._once = internals.handling() is None
 
     def fields(self) -> dict[str, Any]:
-        self._preamble.over = True
+        self._preamble.over |= self._once
         return {**self._fields, **self._preamble.trailing}
 
 
@@ -144,4 +148,10 @@ def read(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
                 fields[name] = reader(value)
             except (ValueError, TypeError, OverflowError) as error:
                 problems.append(f"declare({keyword}=...) is left out: {error}.")
+    for counts, volume in LABEL_FIELDS.items():
+        if volume in fields and (total := sum(fields.get(counts, {}).values())) > fields[volume]:
+            problems.append(
+                f"declare({volume}=...) is left out: it is less than the number of labels declared with it."
+            )
+            fields[volume] = total
     return fields, problems

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .declarations import CUSTOM
-
+CUSTOM = "custom."
+"""Marks the app's own keywords among the declared fields."""
 LABEL_FIELDS = {"label_counts": "volume", "eval_label_counts": "eval_volume"}
 
 

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 _fresh = ModuleType("_tracekit_probe")
 vars(_fresh).update(
-    call=ContextVar("tracekit_call", default=None), preambles=WeakKeyDictionary(), by_client={}, lock=threading.RLock()
+    call=ContextVar("tracekit_call", default=None), preambles=WeakKeyDictionary(), by_owner={}, lock=threading.RLock()
 )
 _state = sys.modules.setdefault(_fresh.__name__, _fresh)
 
 current_call: "ContextVar[Call | None]" = _state.call
 preambles: WeakKeyDictionary[threading.Thread, Any] = _state.preambles
-by_client: dict[int, dict[str, Any]] = _state.by_client
+by_owner: dict[int, dict[str, Any]] = _state.by_owner
 lock = _state.lock

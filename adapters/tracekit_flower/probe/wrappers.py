@@ -9,7 +9,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.client import Client, NumPyClient
 from flwr.clientapp import ClientApp
 
-from . import declarations, internals, shared, wire
+from . import declarations, internals, protections, shared, wire
 from .calls import Call
 from .notes import guarded
 from .options import Options
@@ -70,7 +70,7 @@ def attach_report(
             outer.join(replace(layer, announce=True), fields)
             outer.steps = steps
             return reply
-        call = Call(_phase(message), context, [layer], fields)
+        call = Call(internals.phase_of(message), context, [layer], fields)
         try:
             call.seconds, call.steps, call.problems = seconds, steps, problems
             wire.attach(reply, call.report(models_in(message), models_in(reply)))
@@ -79,8 +79,8 @@ def attach_report(
     return reply
 
 
-def _phase(message: Message) -> str:
-    return "keys" if internals.only_exchanges_keys(message) else message.metadata.message_type.partition(".")[0]
+def _blank_context() -> Context:
+    return Context(run_id=0, node_id=0, node_config={}, state=RecordDict(), run_config={})
 
 
 class _Recorded:
@@ -88,29 +88,29 @@ class _Recorded:
 
     def __init__(self, inner: Any, options: Options, standing: Callable[[], Mapping[str, Any]]) -> None:
         self._inner, self._options, self._standing = inner, options, standing
-        self._own_context = Context(run_id=0, node_id=0, node_config={}, state=RecordDict(), run_config={})
+        self._own_context = _blank_context()
 
     def __getattr__(self, name: str) -> Any:
         if name == "_inner" or name.startswith("__"):  # Unpickling looks these up before there is an `_inner`.
             raise AttributeError(name)
         return getattr(self._inner, name)
 
-    def _begin(self, phase: str, context: Context | None = None, client: Any = None) -> Call | None:
-        """A new call, or None when a wrapper further out is recording already."""
-        standing = {**self._standing(), **(declarations.declared_by(client) if client is not None else {})}
+    def _begin(self, phase: str, context: Context, client: Any = None) -> Call | None:
+        """A new call, or None when a wrapper further out is recording already.
+
+        A client, which Flower shows no context, uses the given one only when Flower is not its caller.
+        """
+        standing = {**self._standing(), **declarations.declared_by(client)}
         if (outer := shared.current_call.get()) is not None:
             outer.join(self._options, standing)
             return None
         app = self._inner
-        if context is None:
-            app, context = internals.handling() or (None, self._own_context)
-        protection = (
-            internals.protection_on_stack()
-            or internals.protection_in_app(app)
-            or (client is not None and internals.protection_in_app(internals.unwrapped(client)))
-        )
-        call = Call(phase, context, [self._options], standing)
-        call.protect(protection or None)
+        if not isinstance(app, ClientApp):
+            app, context = internals.handling() or (None, context)
+        owners = (app, internals.unwrapped(self._inner))
+        protection = protections.on_stack() or protections.in_app(owners)
+        call = Call(phase, context, [self._options], {**standing, **declarations.declared_by(context)}, owners)
+        call.protect(protection)
         return call
 
 
@@ -120,8 +120,8 @@ class RecordedApp(_Recorded, ClientApp):
     def __call__(self, message: Message, context: Context) -> Message:
         call, sent = None, {}
         with guarded("begin recording"):
-            sent, protection = models_in(message), internals.protection_in_message(message)
-            if call := self._begin(_phase(message), context):
+            sent, protection = models_in(message), internals.protection_in(message)
+            if call := self._begin(internals.phase_of(message), context):
                 call.protect(protection)
         if call is None:
             return self._handle(message, context)
@@ -153,9 +153,9 @@ class RecordedClientFn(_Recorded):
         functools.update_wrapper(self, inner, updated=())
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        call = None
+        call, blank = None, _blank_context()
         with guarded("begin recording"):
-            call = self._begin("setup")
+            call = self._begin("setup", blank)
         if call is None:
             return self._inner(*arguments, **keywords)
         try:
@@ -163,10 +163,9 @@ class RecordedClientFn(_Recorded):
         finally:
             call.close()
         declared = call.standing
-        if call.context is self._own_context:
+        if call.context is blank:
             # The app called it, not Flower: what was declared belongs to this client, not to the function.
             declared = {**declared, **call.memory.declared}
-            self._own_context.state.clear()
         for layer in reversed(call.layers):
             client = _recorded_client(client, layer, declared.copy)
         return client
@@ -195,7 +194,7 @@ class RecordedClient(_Recorded, Client):
         call, sent = None, {}
         with guarded("begin recording"):
             sent = _models_of(ins)
-            call = self._begin(phase, client=self._inner)
+            call = self._begin(phase, self._own_context, self._inner)
         if call is None:
             return method(ins)
         try:

@@ -32,16 +32,18 @@ def legacy_instruction(kind, config=None):
 
 def answer(message, examples=1):
     arrays = ArrayRecord([np.ones(4, np.float32)])
-    return Message(RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": examples})}), reply_to=message)
+    return Message(
+        RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": examples})}), reply_to=message
+    )
 
 
-def app_of(work, **options):
+def app_of(work, examples=1, **options):
     """A ClientApp that calls `work` to train and to evaluate."""
     app = ClientApp(**options)
 
     def handle(message, context):
         work()
-        return answer(message)
+        return answer(message, examples)
 
     app.train()(handle)
     app.evaluate()(handle)
@@ -75,5 +77,5 @@ class Node:
         return self.report(message)["profile"]
 
 
-def node_of(work, config=None, **options):
-    return Node(record_client(app_of(work), **options), config)
+def node_of(work, config=None, examples=1, **options):
+    return Node(record_client(app_of(work, examples), **options), config)

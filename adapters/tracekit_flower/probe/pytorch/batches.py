@@ -30,6 +30,8 @@ def parts_of(batch: Any, prefix: str = "", depth: int = _DEPTH) -> dict[str, Any
     for key, value in pairs:
         if _is_array(value) or _is_scalars(value):
             parts[f"{prefix}{key}"] = value
+        elif isinstance(value, int | float):
+            parts[f"{prefix}{key}"] = np.array(value)
         elif depth > 1 and isinstance(value, Mapping):
             parts.update(parts_of(value, f"{prefix}{key}.", depth - 1))
     return parts
@@ -47,17 +49,19 @@ def _shape(part: Any) -> tuple[int, ...]:
     return (len(part),) if isinstance(part, list | tuple) else tuple(part.shape)
 
 
-def size_of(parts: Mapping[str, Any], collated: bool) -> int | None:
-    """The number of samples, for a batch that came without their positions."""
+def size_of(parts: Mapping[str, Any], most: int | None) -> int | None:
+    """The number of samples in a batch that came without their positions. `most` is the loader's batch size."""
     shapes = [_shape(part) for part in parts.values()]
-    lengths = {shape[0] if shape else None for shape in shapes}
-    if collated:
+    if most is not None:
         # A part with one value a sample is the surest guide: sequences may have time as their first dimension.
-        flat = {shape[0] for shape in shapes if len(shape) == 1} or lengths
-        return flat.pop() if len(flat) == 1 else None
-    # Without collation the data set yields either single samples or ready batches.
-    ready = len(lengths) == 1 and None not in lengths and any(len(shape) > 1 for shape in shapes)
-    return lengths.pop() if ready else 1
+        fitting = [shape for shape in shapes if shape and shape[0] <= most]
+        lengths = {shape[0] for shape in fitting if len(shape) == 1} or {shape[0] for shape in fitting}
+        return lengths.pop() if len(lengths) == 1 else None
+    # Without a batch size, the data set yields either single samples or ready batches.
+    if () in shapes:
+        return 1
+    ready = len(shapes) > 1 and len({shape[0] for shape in shapes}) == 1 and any(len(shape) > 1 for shape in shapes)
+    return shapes[0][0] if ready else None
 
 
 def columns_of(parts: Mapping[str, Any], size: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 from ..notes import guarded, report_fault
 from .imports import after_import
 from .loops import Loop, Source
-from .losses import read_loss
+from .losses import read_loss, reads_scores
 
 _GRAPH_NODES = 64
 
@@ -126,11 +126,19 @@ def _watch_backward(original: Any) -> Any:
 
 
 def _before_step(optimizer: Any, *_: Any) -> None:
-    _tell(Loop.before_step, optimizer)
+    if not _compiling():
+        _tell(Loop.before_step, optimizer)
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
-    _tell(Loop.after_step, optimizer)
+    if not _compiling():
+        _tell(Loop.after_step, optimizer)
+
+
+def _compiling() -> bool:
+    """A hook that did its work while torch.compile traces the step would break the app's graph."""
+    compiler: Any = getattr(sys.modules["torch"], "compiler", None)
+    return hasattr(compiler, "is_compiling") and compiler.is_compiling()
 
 
 def _on_indices(_: Loop, iterator: Any, indices: Any) -> None:
@@ -142,7 +150,7 @@ def _on_indices(_: Loop, iterator: Any, indices: Any) -> None:
 def _on_batch(loop: Loop, iterator: Any, batch: Any) -> None:
     torch = sys.modules["torch"]
     number = iterator._num_yielded - 1
-    indices = _drawn.get(iterator, {}).pop(number, None)
+    indices = _drawn[iterator].pop(number, None) if iterator in _drawn else None
     if number == 0 or not loop.knows(id(iterator)):
         stream = isinstance(iterator._dataset, torch.utils.data.IterableDataset)
         source = Source(iterator._dataset, iterator._index_sampler, iterator._auto_collation, stream)
@@ -159,9 +167,13 @@ def _on_backward(loop: Loop, tensors: Any) -> None:
     nodes: list[tuple[str, tuple[int, ...]]] = []
     while pending and len(nodes) < _GRAPH_NODES:
         if (node := pending.popleft()) is not None:
-            shapes = (
-                [tuple(output.shape) for output in getattr(node, "_input_metadata", ())] if "Log" in node.name() else []
-            )
-            nodes.append((node.name(), shapes[0] if shapes else ()))
+            nodes.append((node.name(), _input_shape(node) if reads_scores(node.name()) else ()))
             pending.extend(parent for parent, _ in node.next_functions)
-    loop.loss = read_loss(nodes, loop.latest_size)
+    loop.loss = read_loss(nodes, loop.largest_batch)
+
+
+def _input_shape(node: Any) -> tuple[int, ...]:
+    """From the graph's metadata. Reading a saved tensor could make a checkpointed model run again."""
+    parent, output = node.next_functions[0]
+    outputs = getattr(parent, "_input_metadata", None)
+    return tuple(outputs[output].shape) if outputs else ()

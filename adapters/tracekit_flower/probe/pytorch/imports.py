@@ -4,8 +4,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
+from itertools import dropwhile
 from types import ModuleType
 from typing import Any
+
+from ..notes import guarded
 
 
 class _Finder:
@@ -15,8 +18,9 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self.name:
             return None
-        finders: list[Any] = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        spec: ModuleSpec | None = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        later: list[Any] = list(dropwhile(lambda finder: finder is not self, sys.meta_path))[1:]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec: ModuleSpec | None = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return spec
         loader: Any = spec.loader
@@ -26,7 +30,8 @@ class _Finder:
             loader.exec_module(module)
             self.then()
 
-        loader.exec_module = exec_module
+        with guarded(f"wait for {name}"):
+            loader.exec_module = exec_module
         return spec
 
 

@@ -24,8 +24,9 @@ def infer(loop: Loop, loss: Mapping[str, Any] | None, weight: float | None) -> I
 
 def _trained(one: Pass, optimizers: int) -> bool:
     fed = sum(one.fed.values())
-    # Many steps that all come after the last batch ran on data that was set aside, or on other data altogether.
-    set_aside = fed == 1 and one.led > optimizers
+    # Many steps that all come after the last batch ran on data that was set aside, or on other data altogether. Two
+    # may, since some loaders fetch a batch ahead.
+    set_aside = fed == 1 and one.led > optimizers * min(len(one.batches), 2)
     return fed > 1 or (fed == 1 and one.led > 0 and not set_aside)
 
 
@@ -48,13 +49,13 @@ def _training(loop: Loop, loss: Mapping[str, Any], inferred: Inferred) -> None:
     if not groups:
         return
     passes = max(groups, key=lambda group: sum(batch.size or 0 for one in group for batch in one.batches))
-    _pace(passes, inferred)
+    _pace(passes, len(loop.steppers), inferred)
     _data(samples_of(passes), passes[0].keys, "", loop, loss, inferred)
     if len(groups) > 1:
         inferred.partial |= {"epochs", "volume", "label_counts"}
 
 
-def _pace(passes: Sequence[Pass], inferred: Inferred) -> None:
+def _pace(passes: Sequence[Pass], optimizers: int, inferred: Inferred) -> None:
     source = passes[0].source
     samplers = samplers_of(source)
     sizes = [batch.size for one in passes for batch in one.batches if batch.size]
@@ -62,7 +63,7 @@ def _pace(passes: Sequence[Pass], inferred: Inferred) -> None:
     stated = next(
         (sampler.batch_size for sampler in samplers if isinstance(getattr(sampler, "batch_size", None), int)), None
     )
-    if poisson is not None and type(poisson).__module__.startswith("opacus."):
+    if poisson is not None and hasattr(poisson, "num_samples"):
         stated = round(poisson.sample_rate * poisson.num_samples)
     if batch_size := stated or max(sizes, default=None):
         inferred.values["batch_size"] = batch_size
@@ -70,13 +71,15 @@ def _pace(passes: Sequence[Pass], inferred: Inferred) -> None:
     fed = sum((one.fed for one in passes), Counter[int]())
     # Opacus cuts a batch into pieces to save memory, and the batch size above is that of the whole.
     cut = type(source.sampler).__name__ == "BatchSplittingSampler"
-    inferred.values["accumulation"] = 1 if cut else max(fed, key=lambda batches: (fed[batches], batches))
+    every_batch = sum(one.led for one in passes) >= optimizers * sum(len(used(one)) for one in passes)
+    inferred.values["accumulation"] = 1 if cut or every_batch else max(fed, key=lambda batches: (fed[batches], batches))
 
     whole = [one for one in passes if is_whole(one)]
     rest = sum(len(used(one)) for one in passes if not is_whole(one))
     per_pass = len(whole[0].batches) if whole else None if source.stream else length(source.sampler)
     inferred.values["epochs"] = len(whole) + (math.ceil(rest / per_pass) if per_pass else 1)
-    if rest:
+    # `itertools.cycle` goes on from its cache, unseen.
+    if rest or any(one.late > optimizers for one in passes):
         inferred.partial.add("epochs")
 
 

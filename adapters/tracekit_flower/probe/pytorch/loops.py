@@ -1,5 +1,6 @@
 """What happened in one call: passes over data, and optimizer steps."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..internals import protection_on_stack
+from .. import protections
 from .batches import columns_of, parts_of, size_of
 
 
@@ -27,6 +28,10 @@ class Source:
     """The batch sampler if `collated`, else the sampler."""
     collated: bool
     stream: bool
+
+    @property
+    def batch_size(self) -> int | None:
+        return getattr(self.sampler, "batch_size", sys.maxsize) if self.collated else None
 
     @property
     def drops_last(self) -> bool:
@@ -57,6 +62,8 @@ class Pass:
     """How often a step followed how many batches."""
     led: int = 0
     """Steps at which its batch was the newest."""
+    late: int = 0
+    """Those of them that came after its end, with no new batch."""
     trained_on: int = 0
     """Batches up to the last step that it fed."""
 
@@ -81,7 +88,7 @@ class Loop:
         self.steppers: dict[tuple[type, int], Stepper] = {}
         self.loss: dict[str, Any] | None = None
         self.protection: str | None = None
-        self.latest_size: int | None = None
+        self.largest_batch = 0
         self.broken = False
         self._open: dict[int, Pass] = {}
         self._waiting: list[Pass] = []
@@ -92,9 +99,8 @@ class Loop:
 
     def on_start(self, iterator: int, source: Source, from_start: bool) -> None:
         if not self.passes:
-            self.protection = self.protection or protection_on_stack()
-        if type(source.sampler).__module__.startswith("opacus."):
-            self.protection = "Opacus"
+            self.protection = self.protection or protections.on_stack()
+        self.protection = self.protection or protections.protection_of(type(source.sampler).__module__)
         self._open[iterator] = Pass(source, from_start)
         self.passes.append(self._open[iterator])
 
@@ -104,14 +110,14 @@ class Loop:
             return
         parts = parts_of(batch)
         positions = None if current.source.stream else _positions(indices)
-        size = size_of(parts, current.source.collated) if positions is None else len(positions)
+        size = size_of(parts, current.source.batch_size) if positions is None else len(positions)
         current.keys = current.keys or tuple(parts)
         current.batches.append(Batch(size, positions, columns_of(parts, size) if size else {}))
         if gradients:
             if not current.waiting:
                 self._waiting.append(current)
             current.waiting += 1
-            self._latest, self.latest_size = current, size
+            self._latest, self.largest_batch = current, max(self.largest_batch, size or 0)
 
     def on_end(self, iterator: int) -> None:
         if (finished := self._open.pop(iterator, None)) is not None:
@@ -120,7 +126,7 @@ class Loop:
     def before_step(self, optimizer: Any) -> None:
         if (key := _identity(optimizer)) not in self.steppers:
             # Opacus steps the app's optimizer from its own.
-            self.protection = self.protection or protection_on_stack()
+            self.protection = self.protection or protections.on_stack()
             rate = optimizer.param_groups[0].get("lr")
             rate = float(rate) if rate is not None and 0 <= float(rate) < float("inf") else None
             self.steppers[key] = Stepper(type(optimizer).__name__, rate)
@@ -134,6 +140,7 @@ class Loop:
         stepper.steps += 1
         if self._latest is not None:
             self._latest.led += 1
+            self._latest.late += self._latest.ended and not self._waiting
         for current in self._waiting:
             current.fed[current.waiting] += 1
             current.waiting, current.trained_on = 0, len(current.batches)

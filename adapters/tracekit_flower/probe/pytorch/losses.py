@@ -1,26 +1,34 @@
 """What the first loss of a round shows about the targets."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
-_CLASSES = re.compile("NllLoss|LogSoftmax|MultiMarginLoss")
-_TWO_CLASSES = re.compile("BinaryCrossEntropy|SoftMarginLoss|LogSigmoid")
+_CLASSES = re.compile("NllLoss|MultiMarginLoss")
+_TWO_CLASSES = re.compile("BinaryCrossEntropy|SoftMarginLoss")
+_SOFT = re.compile("LogSoftmax|LogSigmoid")
 _DISTANCE = re.compile("MseLoss|L1Loss|HuberLoss|PowBackward|AbsBackward")
 
 
-def read_loss(nodes: Sequence[tuple[str, tuple[int, ...]]], batch_size: int | None) -> dict[str, Any]:
-    """The kind of task, and the number of classes where it shows.
+def reads_scores(name: str) -> bool:
+    return bool(_CLASSES.match(name) or _TWO_CLASSES.match(name))
 
-    `nodes` are the names and output shapes of the autograd nodes nearest to the loss. A distance beside a
-    classification loss is a regularizer, such as FedProx's.
+
+def read_loss(nodes: Sequence[tuple[str, tuple[int, ...]]], batch_size: int) -> dict[str, Any]:
+    """The kind of task: "classes" (with their number, where it shows), "many" a sample, "regression" or "unknown".
+
+    `nodes` are the autograd nodes nearest to the loss, by name, with the shape of the scores that they read. A distance
+    beside a classification loss is a regularizer, such as FedProx's.
     """
+    for name, shape in nodes:
+        if _CLASSES.match(name):
+            # Two rows a sample are two views of it, and more are its tokens.
+            if len(shape) > 2 or (len(shape) == 2 and shape[0] > 2 * batch_size):
+                return {"kind": "many"}
+            return {"kind": "classes", "width": shape[-1]} if shape else {"kind": "unknown"}
+    for name, shape in nodes:
+        if _TWO_CLASSES.match(name):
+            return {"kind": "many"} if math.prod(shape) > batch_size else {"kind": "classes", "width": 2}
     names = " ".join(name for name, _ in nodes)
-    if _CLASSES.search(names):
-        scores = next((shape for name, shape in nodes if "LogSoftmax" in name), ())
-        if len(scores) > 2 or (len(scores) == 2 and batch_size and scores[0] > batch_size):
-            return {"kind": "sequences"}
-        return {"kind": "classes", "width": scores[-1] if scores else None}
-    if _TWO_CLASSES.search(names):
-        return {"kind": "binary"}
-    return {"kind": "regression" if _DISTANCE.search(names) else "unknown"}
+    return {"kind": "regression" if _DISTANCE.search(names) and not _SOFT.search(names) else "unknown"}

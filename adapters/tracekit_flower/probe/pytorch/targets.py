@@ -19,25 +19,20 @@ def label_counts(
 ) -> dict[str, int]:
     """`columns` are the parts with one value a sample, and `keys` the names of all parts."""
     if label_key is not None:
-        key = _by_position(label_key, keys)
-        if key not in columns:
-            raise NoLabelsError(
-                f"the batches have no part {label_key!r} with one value a sample; they have {list(keys)}"
-            )
+        if label_key not in columns:
+            raise NoLabelsError(f"none of the batches' parts {list(keys)} is {label_key!r} and has one value a sample")
         try:
-            return named_counts(Counter(columns[key]))
+            return named_counts(Counter(columns[label_key]))
         except (ValueError, TypeError) as error:
             raise NoLabelsError(f"the part {label_key!r} {error}") from None
     kind = loss.get("kind")
     if kind == "regression":
         raise NoLabelsError(f"the loss is a regression loss; if the targets are classes, {_HINT}")
-    named = [key for key in keys if key.rpartition(".")[2].lower() in _NAMES]
-    usual = named or (["1"] if tuple(keys) == ("0", "1") else [])
-    proven = kind in ("classes", "binary")
-    # Away from the usual place, a column may as well hold lengths, ids or a feature.
-    candidates = usual or ([key for key in keys if key != "0"] if proven else [])
-    if kind == "sequences" and not named:
-        candidates = []
+    usual = [key for key in keys if key.rpartition(".")[2].lower() in _NAMES]
+    if not usual and kind != "many" and {key.partition(".")[0] for key in keys} == {"0", "1"} and "1" in keys:
+        usual = ["1"]
+    # Away from the usual places a column may as well hold lengths, ids or a feature, so the loss must vouch for it.
+    candidates = usual or [key for key in keys if kind == "classes" and key.partition(".")[0] != "0"]
     found = {
         key: counts
         for key in candidates
@@ -50,26 +45,21 @@ def label_counts(
     raise NoLabelsError(f"no part of the batches {list(keys)} is clearly one class a sample; if one is, {_HINT}")
 
 
-def _by_position(label_key: str, keys: Sequence[str]) -> str:
-    from_end = label_key.startswith("-") and label_key[1:].isdecimal() and 0 < int(label_key[1:]) <= len(keys)
-    return keys[int(label_key)] if from_end and label_key not in keys else label_key
-
-
 def _class_counts(values: Sequence[Any], loss: Mapping[str, Any], usual: bool) -> dict[str, int] | None:
     tally = Counter(values)
     try:
         counts = named_counts(tally)
     except (ValueError, TypeError):
         return None
-    kind, width = loss.get("kind"), loss.get("width")
+    width = loss.get("width")
     repeating = len(tally) <= len(values) / 2
     if any(isinstance(value, str | bytes) for value in tally):
         # Texts and file names are strings too.
-        fits = usual and repeating and kind in ("classes", "binary") and len(tally) <= (width or 2)
+        fits = usual and repeating and len(tally) <= (width or 0)
     elif counts.keys() <= {"0", "1"} or counts.keys() <= {"-1", "1"}:
         fits = True
-    elif kind == "classes" and width:
-        # The app may shift or map its labels before the loss, but only the usual place earns that trust.
+    elif width:
+        # The app may shift or map its labels before the loss, but only a usual place earns that trust.
         fits = max(tally) < width or (usual and repeating and len(tally) <= width)
     elif any(isinstance(value, float) for value in tally):
         fits = False
