@@ -53,7 +53,7 @@ def _unshuffled(data: bytes, width: int) -> bytes:
     if width == 1:
         return data
     rows = len(data) // width
-    planes, values = np.frombuffer(data, np.uint8, rows * width).reshape(width, rows), np.empty((rows, width), np.uint8)
-    for position, plane in enumerate(planes):
-        values[:, position] = plane
+    planes = np.frombuffer(data, np.uint8, rows * width).reshape(width, rows)
+    # For a few long planes, copying each in turn is several times as fast as numpy's transpose.
+    values = np.stack(list(planes), axis=1) if width <= 16 else planes.T
     return values.tobytes() + data[rows * width :]

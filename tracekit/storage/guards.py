@@ -39,6 +39,7 @@ class Survey:
     size: int
     objects: int = 0
     chunks: int = 0
+    padding: int = 0
     text_bytes: int = 0
     seen: set[Any] = field(default_factory=set)
 
@@ -116,6 +117,8 @@ class DataSet:
             chunks, chunk_bytes = -(-self._rows // self._chunk_rows), self._chunk_rows * self._stored.itemsize
             self._survey.chunks += chunks
             limits.require(self._path, chunk_bytes, limits.CHUNK_BYTES, "bytes in a chunk")
+            self._survey.padding += chunks * chunk_bytes - size
+            limits.require("the file", self._survey.padding, limits.CHUNK_BYTES, "unused bytes in chunks or more")
             limits.require("the file", self._survey.chunks, limits.CHUNKS, "chunks or more")
             written = self._dataset.get_num_chunks() >= chunks
         else:

@@ -20,6 +20,7 @@ from tracekit.trace import Trace
 
 FORMAT = "tracekit"
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SUPERBLOCK_BYTES = 96
 _CHUNK_BYTES = 1 << 18
 
 
@@ -64,12 +65,12 @@ def read_attributes(file: BinaryIO) -> dict[str, str]:
 
 @contextmanager
 def _opened(file: BinaryIO) -> Iterator[tuple[h5py.File, dict[str, str]]]:
-    start = file.read(len(_SIGNATURE))
+    start = file.read(_SUPERBLOCK_BYTES)
     if not start:
         raise broken("hdf5", "the file", "is empty")
-    if start != _SIGNATURE:
-        if _SIGNATURE.startswith(start):
-            raise broken("intact", "the file", "is cut short")
+    if len(start) < _SUPERBLOCK_BYTES and _SIGNATURE.startswith(start[: len(_SIGNATURE)]):
+        raise broken("intact", "the file", "is cut short")
+    if not start.startswith(_SIGNATURE):
         kind = "looks like JSON" if start.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{" else "is some other kind of file"
         raise broken("hdf5", "the file", f"{kind}, not an HDF5 trace")
     # Through a Python file object HDF5 takes no lock, so a reader can never be in a writer's way.

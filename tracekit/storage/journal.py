@@ -77,7 +77,7 @@ def read_entries(journal: BinaryIO, offset: int, version: str) -> Iterator[Table
         while (line := journal.readline(limits.LINE_BYTES)).endswith(b"\n"):
             if line[:9] != b"%08x " % zlib.crc32(line[9:-1]):
                 if journal.read(1):
-                    raise broken("journal", f"the journal's line at byte {offset}", "is damaged")
+                    raise broken("journal", f"the line at byte {offset}", "is damaged")
                 # A power cut can leave the end of a line on the disk without its middle.
                 logging.getLogger("tracekit").warning("The last line of %s is damaged, and is left out.", journal.name)
                 break
@@ -86,12 +86,10 @@ def read_entries(journal: BinaryIO, offset: int, version: str) -> Iterator[Table
             if offset - start > _BLOCK_BYTES:
                 yield entry_table(entries, later)
                 entries, start = [], offset
-        limits.require("the journal", len(line), limits.LINE_BYTES - 1, "bytes in a line or more")
+        limits.require(f"the line at byte {offset}", len(line), limits.LINE_BYTES - 1, "bytes or more")
         if entries:
             yield entry_table(entries, later)
     except BrokenRules as error:
-        findings = [
-            each if "journal" in each.place else replace(each, place=f"{each.place} in the journal".strip())
-            for each in error.findings
-        ]
+        name = Path(journal.name).name
+        findings = [replace(each, place=f"{each.place or 'an entry'} of {name}") for each in error.findings]
         raise BrokenRules(findings) from None

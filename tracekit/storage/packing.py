@@ -68,18 +68,9 @@ def _is_default(column: Column, shape: Shape) -> bool:
 
 def _numbers(column: Numbers, shape: Shape | None) -> np.ndarray:
     values = column.values if column.known is None else np.where(column.known, column.values, False)
-    if shape and shape.kind == "number":
-        return values.astype(DTYPES[shape.kind], copy=False)
-    return _narrow(values) if values.dtype.kind in "iu" else values
-
-
-def _narrow(integers: np.ndarray) -> np.ndarray:
-    """The same numbers in the narrowest signed type, which is what makes a trace quick to decompress."""
-    low, high = int(integers.min(initial=0)), int(integers.max(initial=0))
-    fits = (
-        dtype for dtype in (np.int8, np.int16, np.int32) if np.iinfo(dtype).min <= low <= high <= np.iinfo(dtype).max
-    )
-    return integers.astype(next(fits, integers.dtype), copy=False)
+    # Narrow integers would be quicker to read, but they overflow in the arithmetic of someone who uses plain h5py.
+    dtype = DTYPES[shape.kind] if shape else DTYPES["integer"] if values.dtype.kind in "iu" else values.dtype
+    return values.astype(dtype, copy=False) if np.can_cast(values.dtype, dtype) else values
 
 
 def _text(column: Text, sort: bool) -> Tree:
@@ -96,7 +87,7 @@ def _text(column: Text, sort: bool) -> Tree:
         return {"values": names[positions[codes]]}
     codes = np.zeros(len(column), np.int32)
     codes[column.mask] = positions[column.codes[column.mask]]
-    return {"codes": _narrow(codes), "names": names}
+    return {"codes": codes.astype(np.min_scalar_type(len(kept))), "names": names}
 
 
 def _ragged(column: Ragged, shape: Shape | None, sort: bool) -> Tree:
@@ -105,14 +96,17 @@ def _ragged(column: Ragged, shape: Shape | None, sort: bool) -> Tree:
         column = with_entries(column, offsets, np.flatnonzero(column.known[column.owners]))
     members = shape.members if shape else {}
     if isinstance(column, Lists):
-        return {"offsets": _narrow(column.offsets), "items": _column(column.items, members.get("items"), sort)}
+        return {
+            "offsets": column.offsets.astype(np.int64, copy=False),
+            "items": _column(column.items, members.get("items"), sort),
+        }
     column = expect(column, Maps)
     if sort:
         ranks = column.keys.positions_in(sorted(column.keys.names))
         order = np.argsort(column.owners * len(column.keys.names) + ranks, kind="stable")
         column = with_entries(column, column.offsets, order)
     return {
-        "offsets": _narrow(column.offsets),
+        "offsets": column.offsets.astype(np.int64, copy=False),
         "keys": _column(column.keys, None, sort),
         "values": _column(column.values, members.get("values"), sort),
     }

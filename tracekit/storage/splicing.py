@@ -34,7 +34,8 @@ def with_entries(column: C, offsets: Ints, entries: Ints) -> C:
     """A ragged column that has these offsets into a selection of its entries."""
     names = ["keys", "values"] if isinstance(column, Maps) else ["items"]
     parts: dict[str, Any] = {name: take(getattr(column, name), entries) for name in names}
-    return replace(column, **parts | {"offsets": offsets})
+    parts["offsets"] = offsets
+    return replace(column, **parts)
 
 
 def _pick(array: np.ndarray, rows: Ints) -> np.ndarray:

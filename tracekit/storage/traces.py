@@ -20,8 +20,11 @@ from tracekit.trace import Trace
 def load(path: PathLike) -> Trace:
     """The valid trace at `path`, with every finished round if its run is still going on or was killed."""
     path = Path(path).expanduser()
-    with concerning(f"{path} is not a valid trace"):
-        return checked(_read(path))
+    try:
+        with concerning(f"{path} is not a valid trace"):
+            return checked(_read(path))
+    except MemoryError:
+        raise TracekitError(f"{path} does not fit in the memory that is free. Open it on a larger machine.") from None
 
 
 def _read(path: Path) -> Trace:
@@ -65,7 +68,7 @@ def save(trace: Trace, path: PathLike, *, force: bool = False) -> Path:
     path = output_path(path, "trace.h5", force=force)
     with concerning(f"{path} was not written, as the trace is not valid"):
         content = hdf5.image(storable(trace), trace.format_version)
-    old_journal = _own_journal(path)
+    old_journal = journal_of(path)
     write_atomically(path, content)
     if old_journal:
         old_journal.unlink(missing_ok=True)
@@ -75,13 +78,14 @@ def save(trace: Trace, path: PathLike, *, force: bool = False) -> Path:
 def remove(path: PathLike) -> None:
     """Delete the file at `path` if there is one, and its journal."""
     path = Path(path).expanduser()
-    old_journal = _own_journal(path)
+    old_journal = journal_of(path)
     path.unlink(missing_ok=True)
     if old_journal:
         old_journal.unlink(missing_ok=True)
 
 
-def _own_journal(path: Path) -> Path | None:
+def journal_of(path: Path) -> Path | None:
+    """Where the journal of the file at `path` would be, if that is an unfinished trace."""
     with suppress(TracekitError, OSError), _opened(path) as file:
         if pointer := journal.pointer(hdf5.read_attributes(file)):
             return journal.journal_path(path, pointer[0])

@@ -23,7 +23,7 @@ def unpack(tree: Tree, version: str) -> Trace:
     if "clients" not in tree:
         raise broken("required", "/clients", "is missing")
     shape, columns = Shape("table", {name: shape_of(model) for name, model in TABLES.items()}), {}
-    for name, node in ({"run": {}, "rounds": {}} | tree).items():
+    for name, node in (Tree(run={}, rounds={}) | tree).items():
         rows = nodes.rows_of_node(node)
         rows = 1 if name == "run" or (rows is None and name not in TABLES) else rows or 0
         column = reader.member(shape, name, node, "", rows)
@@ -149,6 +149,6 @@ def _coded(node: Tree, path: str, rows: int, known: Mask | None) -> Text:
     wrong = (codes < 0) | (codes >= len(names))
     if (wrong := wrong if known is None else wrong & known).any():
         row = wrong.argmax()
-        raise broken("codes", f"{path}/codes[{row}]", f"is {codes[row]}, but there are {len(names):,} names")
+        raise broken("codes", f"{path}/codes[{row}]", f"is {codes[row]}, but `names` has {len(names):,}")
     codes = names.codes[codes] if len(names.names) < len(names) else codes.astype(np.int32, copy=False)
     return Text(codes, names.names or [""], known=known)

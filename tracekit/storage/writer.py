@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tracekit.checks import limits
 from tracekit.checks.content import checked
 from tracekit.checks.findings import broken, concerning, quote
 from tracekit.errors import TracekitError
@@ -17,6 +18,7 @@ from tracekit.schema import Change, Client, Record, Round, Run
 from tracekit.storage import hdf5, journal
 from tracekit.storage.merging import listed_first, take_in
 from tracekit.storage.packing import pack
+from tracekit.storage.traces import journal_of
 from tracekit.trace import Trace
 
 # The file is rebuilt each time that the journal has doubled, and whenever that takes under this share of the time.
@@ -31,11 +33,17 @@ class Writer:
     `InvalidTraceError` a value that would have made the whole trace invalid.
     """
 
+    path: Path
+    _token: str
+    _size: int  # The journal's bytes,
+    _held: int  # and how many of them `_trace` holds.
+    _next_snapshot: float
+
     def __init__(self, path: PathLike, run: Run) -> None:
         self._wanted = Path(path).expanduser().absolute()
         self._listed: set[str] = set()
         self._last_change: dict[str, int] = {}
-        self._run = run
+        self._run, self._rounds, self._turns = run, 0, 0
         self._begin(checked(Trace([], run=run)))
 
     def append(
@@ -59,6 +67,9 @@ class Writer:
         with concerning(f"Round {round.round} cannot be stored in {self.path}"):
             entry = self._entry([round], clients, run, changes, dropped)
             line = journal.line_of(entry)
+            limits.require("the trace", self._rounds + 1, limits.ROUNDS, "rounds")
+            limits.require("the trace", self._turns + len(round.clients), limits.CLIENT_ROUNDS, "client-rounds")
+            limits.require("the trace", len(self._listed) + len(entry["clients"]), limits.CLIENTS, "clients")
         if not (self._is_ours() and self._journal_path.exists()):
             self._move()
         self._journal.truncate(self._size)  # Drops what a failed attempt left.
@@ -67,10 +78,11 @@ class Writer:
             file.flush()
             os.fsync(file.fileno())
         self._size, self._run = self._size + len(line), run
+        self._rounds, self._turns = self._rounds + 1, self._turns + len(round.clients)
         self._listed.update(client["id"] for client in entry["clients"] + entry["continued"])
         self._listed.difference_update(dropped)
         self._last_change |= _last_changes(clients) | {id: change.round for id, change in changes.items()}
-        if self._size >= 2 * self._tried or time.monotonic() >= self._next_snapshot:
+        if self._size >= 2 * self._held or time.monotonic() > self._next_snapshot:
             self._snapshot()
 
     def close(self, run: Run, clients: Sequence[Client] = (), dropped: Sequence[str] = ()) -> None:
@@ -125,7 +137,7 @@ class Writer:
         return take_in(self._trace, [*blocks, journal.entry_table(list(entries))])
 
     def _snapshot(self) -> None:
-        started, self._tried = time.monotonic(), self._size
+        started = time.monotonic()
         self._trace, self._held = self._current(), self._size
         with suppress(OSError):  # The round is safe in the journal.
             write_atomically(self.path, _unfinished(self._trace, self._token, self._held))
@@ -148,7 +160,7 @@ class Writer:
         self._journal_path = lines.replace(journal.journal_path(self.path, token))
         self._journal = self._journal_path.open("r+b", buffering=0)
         self._trace, self._token, self._stamp = trace, token, _stamp(self.path)
-        self._size = self._held = self._tried = 0
+        self._size = self._held = 0
         self._next_snapshot = 0.0
         _sync_folder(self.path)
 
@@ -161,7 +173,10 @@ class Writer:
             temporary.unlink(missing_ok=True)
 
     def _is_ours(self) -> bool:
-        return _stamp(self.path) == self._stamp
+        stamp = _stamp(self.path)
+        if stamp != self._stamp and journal_of(self.path) == self._journal_path:
+            self._stamp = stamp
+        return stamp == self._stamp
 
     def _move(self) -> None:
         """Go on in a new file, because someone has removed or replaced ours."""
@@ -199,12 +214,12 @@ def _place(source: Path, target: Path) -> bool:
     return True
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _stamp(path: Path) -> tuple[int, int, int] | None:
     try:
         status = path.stat()
     except FileNotFoundError:
         return None
-    return status.st_ino, status.st_size
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _sync_folder(path: Path) -> None:
