@@ -18,10 +18,10 @@ def plain(value: Any) -> Any:
 
 
 def whole(value: Any, least: int) -> int:
-    value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) < 2**63 or value % 1:
+    number = plain(value)
+    if type(number) not in (int, float) or not least <= number < 2**63 or number % 1:
         raise ValueError(f"must be a whole number, {least} or more")
-    return math.floor(value)
+    return int(number)
 
 
 def label_name(label: Any) -> str:

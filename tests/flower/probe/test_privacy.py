@@ -17,6 +17,11 @@ from tests.flower.probe.nodes import Node, answer, app_of, instruction, legacy_i
 from tracekit_flower.probe import Options, declare, noise, record_client
 from tracekit_flower.probe.privacy import add_noise, suppress
 
+try:
+    from flwr.compat.client.dpfedavg_numpy_client import DPFedAvgNumPyClient
+except ImportError:
+    from flwr.client.dpfedavg_numpy_client import DPFedAvgNumPyClient
+
 COUNTS = {"a": 500, "b": 300, "c": 40, "d": 2}
 NOISED = {"labels": "noised", "epsilon": 1.0, "label_list": "a,b,c,e"}
 LOCAL_DP = LocalDpMod(clipping_norm=1.0, sensitivity=1.0, epsilon=1.0, delta=0.1)
@@ -234,3 +239,9 @@ def test_the_key_exchange_of_secure_aggregation_carries_only_the_id():
     setup = {"stage": "setup", "sample_num": 3, "share_num": 3, "threshold": 2, "clipping_range": 8.0}
     setup |= {"target_range": 2**22, "mod_range": 2**32, "max_weight": 100.0}
     assert node.report(instruction("train", RecordDict({"secaggplus_configs": ConfigRecord(setup)}))) == {"id": "3"}
+
+
+def test_a_client_inside_flowers_dp_wrapper_sends_no_labels():
+    client = record_client(DPFedAvgNumPyClient(Teller()))
+    profile = Node(ClientApp(lambda context: client.to_client())).profile(legacy_instruction("evaluate"))
+    assert profile["origins"]["eval_label_counts"] == "withheld"

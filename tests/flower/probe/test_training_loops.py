@@ -209,18 +209,20 @@ def test_steps_count_once_with_subclassed_renewed_and_several_optimizers():
     assert (values(profile), profile["learning_rate"]) == ((8, 2, 50, COUNTS, 14), 0.5)
 
 
-def test_a_step_that_is_compiled_as_one_graph_still_compiles():
+@pytest.mark.slow
+def test_a_compiled_step_is_not_compiled_again_for_being_recorded():
+    graphs, model = [], nn.Linear(4, 5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    step = torch.compile(lambda: optimizer.step(), backend=lambda graph, _: (graphs.append(graph), graph.forward)[1])
+
     def work():
-        model = nn.Linear(4, 5)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        step = torch.compile(lambda: optimizer.step(), backend="eager")
         for batch in loader():
             classify(model, batch).backward()
             step()
-        return model
 
-    torch.compiler.reset()
-    assert values(observed(work)) in [(None,) * 5, (8, 1, 50, COUNTS, 7)]
+    node = node_of(work)
+    assert [node.report()["steps"] for _ in range(3)] == [None] * 3
+    assert len(graphs) == 1
 
 
 def test_declared_values_win_over_inferred_ones():

@@ -11,12 +11,10 @@ _DEPTH = 2
 def parts_of(batch: Any, prefix: str = "", depth: int = _DEPTH) -> dict[str, Any]:
     """The batch's arrays and lists of scalars, by key or position. Nested ones are named like "1.label"."""
     pairs: Any
-    if isinstance(batch, Mapping):
+    if isinstance(batch, (list, tuple)):
+        pairs = zip(batch._fields, batch, strict=True) if hasattr(batch, "_fields") else enumerate(batch)
+    elif isinstance(batch, Mapping):
         pairs = batch.items()
-    elif isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        pairs = zip(batch._fields, batch, strict=True)
-    elif isinstance(batch, list | tuple):
-        pairs = enumerate(batch)
     else:
         # Graph libraries and hand-made batch classes hold their targets in an attribute.
         return (
@@ -46,7 +44,7 @@ def _is_scalars(value: Any) -> bool:
 
 
 def _shape(part: Any) -> tuple[int, ...]:
-    return (len(part),) if isinstance(part, list | tuple) else tuple(part.shape)
+    return tuple(part.shape) if hasattr(part, "shape") else (len(part),)
 
 
 def size_of(parts: Mapping[str, Any], most: int | None) -> int | None:
@@ -65,15 +63,21 @@ def size_of(parts: Mapping[str, Any], most: int | None) -> int | None:
 
 
 def columns_of(parts: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """Copies, since the app may change a batch in place. A tensor stays on its device: reading it would stall a GPU."""
+    """Copies, since the app may change a batch in place."""
     shapes = ((size,), (size, 1), ()) if size == 1 else ((size,), (size, 1))
-    return {
-        key: part.detach().clone() if hasattr(part, "detach") else np.array(part, dtype=object)
-        for key, part in parts.items()
-        if _shape(part) in shapes and not getattr(part, "is_sparse", False)
-    }
+    return {key: _copy(part) for key, part in parts.items() if _shape(part) in shapes}
+
+
+def _copy(part: Any) -> Any:
+    if not hasattr(part, "is_cpu"):
+        return np.array(part, dtype=object).reshape(-1).tolist()
+    if part.is_sparse:
+        part = part.to_dense()
+    if part.ndim != 1:
+        part = part.reshape(-1)
+    # Reading a tensor now would make the loop wait for its GPU.
+    return part.tolist() if part.is_cpu else part.detach().clone()
 
 
 def values_of(column: Any) -> list[Any]:
-    values: list[Any] = column.reshape(-1).tolist()
-    return values
+    return column if isinstance(column, list) else list(column.tolist())

@@ -38,7 +38,7 @@ class Source:
         return bool(getattr(self.sampler, "drop_last", False))
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     size: int | None
     positions: np.ndarray | None
@@ -52,6 +52,8 @@ class Pass:
 
     source: Source
     from_start: bool
+    redundant: bool
+    """An earlier pass has trained on every sample, so only the sizes of this one's batches are kept."""
     batches: list[Batch] = field(default_factory=list)
     keys: tuple[str, ...] = ()
     """The names of its batches' parts."""
@@ -91,6 +93,7 @@ class Loop:
         self.largest_batch = 0
         self.broken = False
         self._open: dict[int, Pass] = {}
+        self._covered: set[int] = set()
         self._waiting: list[Pass] = []
         self._latest: Pass | None = None
 
@@ -101,18 +104,25 @@ class Loop:
         if not self.passes:
             self.protection = self.protection or protections.on_stack()
         self.protection = self.protection or protections.protection_of(type(source.sampler).__module__)
-        self._open[iterator] = Pass(source, from_start)
+        if self.phase == "train" and self._latest is not None and _covers_its_dataset(self._latest):
+            self._covered.add(id(self._latest.source.dataset))
+        self._open[iterator] = Pass(source, from_start, id(source.dataset) in self._covered)
         self.passes.append(self._open[iterator])
 
     def on_batch(self, iterator: int, batch: Any, indices: Any, gradients: bool) -> None:
         current = self._open[iterator]
         if self.phase == "train" and not gradients:
             return
-        parts = parts_of(batch)
-        positions = None if current.source.stream else _positions(indices)
-        size = size_of(parts, current.source.batch_size) if positions is None else len(positions)
-        current.keys = current.keys or tuple(parts)
-        current.batches.append(Batch(size, positions, columns_of(parts, size) if size else {}))
+        size: int | None
+        if current.redundant and isinstance(indices, list):
+            size = len(indices)
+            current.batches.append(Batch(size, None, {}))
+        else:
+            parts = parts_of(batch)
+            positions = None if current.source.stream else _positions(indices)
+            size = size_of(parts, current.source.batch_size) if positions is None else len(positions)
+            current.keys = current.keys or tuple(parts)
+            current.batches.append(Batch(size, positions, columns_of(parts, size) if size else {}))
         if gradients:
             if not current.waiting:
                 self._waiting.append(current)
@@ -145,6 +155,13 @@ class Loop:
             current.fed[current.waiting] += 1
             current.waiting, current.trained_on = 0, len(current.batches)
         self._waiting.clear()
+
+
+def _covers_its_dataset(one: Pass) -> bool:
+    if one.redundant or one.fed.total() < 2 or one.trained_on < len(one.batches):
+        return False
+    drawn = [batch.positions for batch in one.batches if batch.positions is not None]
+    return len(drawn) == len(one.batches) and len(np.unique(np.concatenate(drawn))) == length(one.source.dataset)
 
 
 def _identity(optimizer: Any) -> tuple[type, int]:

@@ -49,6 +49,7 @@ def _size(batches: Sequence[Batch]) -> int:
 
 
 def samples_of(passes: Sequence[Pass]) -> Samples:
+    passes = [one for one in passes if not one.redundant]
     source = passes[0].source
     longest = max(passes, key=lambda one: _size(used(one)))
     complete = is_whole(longest) and not source.drops_last
