@@ -1,0 +1,114 @@
+"""A study's findings in plain words."""
+
+from tracekit.statistics.metrics import higher_is_better
+from tracekit.study.analysis import Analysis, Contrast
+from tracekit.study.arms import ALGORITHM_1, BLIND, EVERYTHING, FOUR
+from tracekit.study.intervals import LEAST_PAIRS, Interval
+from tracekit.wording import counted, rough
+
+_RECORDS = {
+    "batch-size": "batch sizes",
+    "epochs": "local epochs",
+    "volume": "volumes",
+    "labels": "label counts",
+    "participation": "participation schedule",
+    "timing": "clients' speeds",
+}
+_STAND_IN = (
+    "Clients trained on stand-in data with their own label mixes. Differences in features between sites, such as "
+    "cameras or scanners, are not replayed, and may favour another setting."
+)
+
+
+def conclusions(analysis: Analysis) -> list[str]:
+    """Sentences that say what is worth recording, or which setting wins."""
+    diverged = [
+        f"{arm.title} diverged (NaN or infinity) in {counted(runs, 'run')}. The figures leave those values out."
+        for arm in analysis.arms
+        if (runs := analysis.diverged(arm.name))
+    ]
+    if analysis.variation is None:
+        return [*_worth_recording(analysis), *_closeness(analysis), *diverged]
+    sentences = [_verdict(analysis, contrast) for contrast in analysis.contrasts]
+    if all(contrast.scope == "overall" for contrast in analysis.contrasts):
+        sentences.append(f"The worst client is unknown, because clients did not evaluate {analysis.metric} themselves.")
+    return [*sentences, *diverged, _STAND_IN]
+
+
+def _scale(analysis: Analysis) -> int:
+    return 100 if analysis.unit == "fraction" else 1
+
+
+def _range(interval: Interval, scale: float) -> str:
+    low, high = sorted((interval.low * scale, interval.high * scale))
+    return f"95% interval {rough(low)} to {rough(high)}"
+
+
+def _too_few(pairs: int) -> str:
+    return (
+        f"{counted(pairs, 'pair')} of runs cannot tell a difference from noise. It takes {LEAST_PAIRS}: raise --seeds."
+    )
+
+
+def _worth_recording(analysis: Analysis) -> list[str]:
+    scale, unit = _scale(analysis) ** 2, " squared points" * bool(analysis.unit)
+    sentences, alike, unclear, unjudged = [], [], [], []
+    for factor, effect in analysis.effects.items():
+        what, size = _RECORDS[factor], f"{rough(abs(effect.mean) * scale)}{unit}"
+        if effect.pairs < LEAST_PAIRS:
+            unjudged.append(effect.pairs)
+        elif effect.all_zero:
+            alike.append(what)
+        elif not effect.excludes_zero:
+            unclear.append(what)
+        elif effect.mean > 0:
+            sentences.append(f"Record the {what}: leaving that out adds {size} to the MSE ({_range(effect, scale)}).")
+        else:
+            sentences.append(f"Leaving out the {what} lowered the MSE, by {size} ({_range(effect, -scale)}).")
+    if unclear:
+        sentences.append(
+            f"Within noise: {', '.join(unclear)}. These runs do not show that recording them pays; more seeds might."
+        )
+    if alike:
+        sentences.append(f"No effect at all on this fleet: {', '.join(alike)}.")
+    return sentences + [_too_few(pairs) for pairs in sorted(unjudged)[:1]]
+
+
+def _closeness(analysis: Analysis) -> list[str]:
+    scale, ran = _scale(analysis), analysis.outcomes
+
+    def distance(arm: str) -> str:
+        gap = rough(analysis.mean_gap(arm) * scale, signed=True) + " points" * bool(analysis.unit)
+        return f"{gap} (MSE {rough(analysis.mse_by_run(arm) * scale**2)})"
+
+    sentences = []
+    if BLIND in ran and EVERYTHING in ran:
+        sentences.append(
+            f"In {analysis.metric}, a blind simulation is off by {distance(BLIND)} on average, "
+            f"and a replay with everything by {distance(EVERYTHING)}."
+        )
+    if ALGORITHM_1 in ran:
+        factors = next(arm.factors for arm in analysis.arms if arm.name == ALGORITHM_1)
+        twins = [arm.name for arm in analysis.arms[1:] if arm.factors == factors and arm.name in (FOUR, EVERYTHING)]
+        exact = f", and with exact label counts by {distance(twins[0])}" if twins else ""
+        sentences.append(
+            f"With only each client's number of labels (Algorithm 1) a replay is off by {distance(ALGORITHM_1)}{exact}."
+        )
+    return sentences
+
+
+def _verdict(analysis: Analysis, contrast: Contrast) -> str:
+    interval, scale = contrast.interval, _scale(analysis)
+    key = analysis.variation.key if analysis.variation else ""
+    where = "Overall" if contrast.scope == "overall" else "For the worst client"
+    a, b = (value if key == "strategy" else f"{key}={value}" for value in (contrast.a, contrast.b))
+    if interval.pairs < LEAST_PAIRS:
+        return f"{where}, {a} against {b}: {_too_few(interval.pairs)}"
+    if interval.all_zero:
+        return f"{where}, there is no detectable difference between {a} and {b}: the results are identical."
+    size = rough(abs(interval.mean) * scale) + " points" * bool(analysis.unit)
+    if not interval.excludes_zero:
+        return f"{where}, there is no detectable difference between {a} and {b} ({_range(interval, scale)})."
+    winner, loser = (b, a) if (interval.mean > 0) == higher_is_better(analysis.metric) else (a, b)
+    spread = _range(interval, scale if interval.mean > 0 else -scale)
+    return f"{where}, {winner} beats {loser} by {size} in {analysis.metric} ({spread})."

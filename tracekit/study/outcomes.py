@@ -1,0 +1,97 @@
+"""What a study keeps of each run, and which metric it goes by."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.columns import Choice, expect
+from tracekit.errors import TracekitError
+from tracekit.schema import Run
+from tracekit.statistics.metrics import higher_is_better, is_accuracy, unit_of
+from tracekit.trace import Curve, Trace
+
+_GROUPS = ("central", "evaluate", "train")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run of one arm."""
+
+    path: str
+    source: str
+    """The trace that it was built from."""
+    run: Run
+    curves: Mapping[str, Curve]
+    final: float
+    """The metric's mean over the last tenth of the rounds, which is steadier than its last value."""
+    worst_client: float | None
+    """The same for the client that did worst in federated evaluation, if there was any."""
+
+
+def choose_metric(wanted: str | None, names: Collection[str], recorded: Collection[str] = ()) -> str:
+    """One of the curves `names`: central if there is one, else federated. By default an accuracy, else a loss.
+
+    Among those, one that was also `recorded` comes first, so that the recorded run can be the reference.
+    """
+    found = [name for name in names if wanted in (None, name, name.partition(".")[2])]
+    if not names:
+        raise TracekitError("The runs report no metric, so there is nothing to compare. Have the app evaluate.")
+    if not found:
+        raise TracekitError(f"--metric: the runs have no curve {wanted!r}. Choose from {', '.join(list(names)[:20])}.")
+
+    def preference(name: str) -> tuple[bool | int | str, ...]:
+        group, _, short = name.partition(".")
+        kind = 0 if is_accuracy(name) else 1 if "loss" in short.lower() else 2
+        return group == "train", kind == 2, name not in recorded, kind, _GROUPS.index(group), short != "accuracy", name
+
+    return min(found, key=preference)
+
+
+def outcome(trace: Trace, path: str, source: str, metric: str) -> Outcome:
+    if metric not in trace.curves:
+        raise TracekitError(f"The run {path} has no curve {metric}, though other runs do. Choose another --metric.")
+    rounds, values = trace.curves[metric]
+    late = rounds > rounds[-1] - max(rounds[-1] // 10, 1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Outcome(path, source, trace.run, trace.curves, float(values[late].mean()), _worst_client(trace, metric))
+
+
+def in_unit(name: str, curve: Curve, like: Curve) -> Curve:
+    """`curve` as a fraction or in percent, whichever `like` is."""
+    own, wanted = unit_of(name, curve.values), unit_of(name, like.values)
+    if not own or not wanted or own == wanted:
+        return curve
+    return Curve(curve.rounds, curve.values * 100 if own == "fraction" else curve.values / 100)
+
+
+def _clients_name(metric: str, names: Sequence[str]) -> str | None:
+    """What the clients call `metric`. Apps often say `accuracy` on the server and `eval_acc` on a client."""
+    short = metric.partition(".")[2]
+    if short in names:
+        return short
+    for kind in ("acc", "loss"):
+        alike = [name for name in names if kind in name.lower()]
+        if kind in short.lower() and len(alike) == 1:
+            return alike[0]
+    return None
+
+
+def _worst_client(trace: Trace, metric: str) -> float | None:
+    table, rounds = trace.client_round_table, trace.round_table
+    metrics = table.maps("metrics")
+    values, rows = expect(metrics.values, Choice).numbers("number"), metrics.owners
+    usable = values.mask & table.text("phase").equals("evaluate")[rows]
+    name = _clients_name(metric, [metrics.keys.names[code] for code in np.unique(metrics.keys.codes[usable])])
+    if name is None:
+        return None
+    usable &= metrics.keys.equals(name)
+    rows = rows[usable]
+    when, who = rounds.numbers("round").values[rounds.lists("clients").owners][rows], table.text("id").codes[rows]
+    scores = in_unit(metric, Curve(when, values.values[usable]), trace.curves[metric]).values
+    late = when > when[-1] - max(when[-1] // 10, 1)
+    turns = np.bincount(who[late])
+    means = np.bincount(who[late], scores[late])[turns > 0] / turns[turns > 0]
+    worst = float(means.min() if higher_is_better(metric) else means.max())
+    return worst if math.isfinite(worst) else math.nan
