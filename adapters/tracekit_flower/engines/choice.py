@@ -1,6 +1,7 @@
 """The one way in to every engine."""
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,11 +9,11 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from tracekit.errors import TracekitError
-from tracekit_flower.engines import deployment, local, simulation, streaming
 from tracekit_flower.engines.notes import flower_log_level, quiet_flower
 
 T = TypeVar("T")
-NAMES = ("local", "flower", "superlink", "grpc")
+# Imported on demand: the local engine should not wait for what the others need.
+_MODULES = {"local": "local", "flower": "simulation", "superlink": "deployment", "grpc": "streaming"}
 
 
 def run(
@@ -42,19 +43,15 @@ def run(
     ray_address, ship
         For "flower": a running Ray cluster, and the folders that its machines need.
     """
-    if name not in NAMES:
-        raise TracekitError(f"There is no engine called {name!r}. Choose from {', '.join(NAMES)}.")
+    if name not in _MODULES:
+        raise TracekitError(f"There is no engine called {name!r}. Choose from {', '.join(_MODULES)}.")
     if nodes < 1:
         raise TracekitError("A run needs at least one client, and this one has none.")
     if workers is not None and workers < 1:
         raise TracekitError(f"--workers must be at least 1, not {workers}.")
     if ray_address is not None and name != "flower":
         raise TracekitError(f"The {name} engine does not use Ray. Add --engine flower, or leave out --ray-address.")
+    options = {"local": (workers,), "flower": (workers, ray_address, ship)}.get(name, ())
+    engine = import_module(f"{__package__}.{_MODULES[name]}")
     with quiet_flower(flower_log_level()):
-        if name == "flower":
-            return simulation.run(server, client, nodes, workers, ray_address, ship)
-        if name == "superlink":
-            return deployment.run(server, client, nodes)
-        if name == "grpc":
-            return streaming.run(server, client, nodes)
-        return local.run(server, client, nodes, workers)
+        return engine.run(server, client, nodes, *options)

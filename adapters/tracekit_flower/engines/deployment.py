@@ -116,7 +116,7 @@ class _Reports:
                         self.said[kind] = value
                     elif (logger := logging.getLogger(value.name)).isEnabledFor(value.levelno):
                         logger.handle(value)
-        except Exception as error:
+        except BaseException as error:
             self.said["error"] = error, "Its report could not be read."
         finally:
             self.ended.set()

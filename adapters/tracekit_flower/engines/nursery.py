@@ -47,11 +47,16 @@ def warm_up(*modules: str) -> None:
     _request(modules, None, [])
 
 
-def fork(group: ProcessGroup) -> socket.socket:
+def shareable() -> list[str]:
+    """The slow imports that the caller has made, and that its clients will probably make too."""
+    return [name for name in _SHAREABLE if name in sys.modules]
+
+
+def fork(group: ProcessGroup, modules: Iterable[str]) -> socket.socket:
     """Start a worker in `group`, and return the line to it without waiting. If it cannot start, the line closes."""
     ours, theirs = socket.socketpair()
     with theirs:
-        _request([name for name in _SHAREABLE if name in sys.modules], group.id, [theirs.fileno(), 1, 2])
+        _request(modules, group.id, [theirs.fileno(), 1, 2])
     return ours
 
 

@@ -47,7 +47,7 @@ def run(
         packages = [] if address is None else shipping.stage(ship, scratch)
         log = scratch / driver.LOG
         log.touch()
-        worker = Worker(scratch)
+        worker = Worker(scratch, modules=[])
         try:
             _start(worker.line, driver.Orders(briefing, scratch, workers, address, packages), log)
             with internals.server_identity():

@@ -22,7 +22,7 @@ from flwr.serverapp import Grid
 from grpc import RpcError
 
 from tracekit.errors import ReplayError, TracekitError
-from tracekit_flower.engines import internals, notes, relay
+from tracekit_flower.engines import internals, notes, nursery, relay
 from tracekit_flower.engines.briefing import Briefing, brief
 from tracekit_flower.engines.lines import BROKEN, Line
 from tracekit_flower.engines.mailbox import Job, Mailbox
@@ -74,7 +74,7 @@ class _ServerShim(Server):
         workers = []
         try:
             for node in range(internals.FIRST_NODE, internals.FIRST_NODE + self.briefing.nodes):
-                workers.append(worker := Worker())
+                workers.append(worker := Worker(modules=[__name__, *nursery.shareable()]))
                 stack.callback(worker.kill)
                 worker.line.send(partial(_connect, self.briefing, self.address, node))
         except BROKEN as error:

@@ -18,9 +18,9 @@ _EXIT_SECONDS = 10
 class Worker:
     """A process that runs `serving.serve`, with whatever it starts in turn."""
 
-    def __init__(self, *scratch: Path) -> None:
+    def __init__(self, *scratch: Path, modules: Sequence[str] | None = None) -> None:
         self.group = ProcessGroup(*scratch)
-        self.line = Line(nursery.fork(self.group))
+        self.line = Line(nursery.fork(self.group, nursery.shareable() if modules is None else modules))
 
     def alive(self) -> bool:
         """Whether an idle worker is still there."""
