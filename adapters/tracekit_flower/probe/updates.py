@@ -35,22 +35,28 @@ def view(data: bytes) -> np.ndarray | None:
     return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran else "C")
 
 
+def pairs(before: Model, after: Model) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The floating-point arrays of two models, flat and by name. Empty unless the models correspond."""
+    if before.keys() != after.keys():
+        return {}
+    found = {}
+    for name, data in after.items():
+        old, new = view(before[name]), view(data)
+        if old is None or new is None or old.shape != new.shape:
+            return {}
+        # Integer arrays are counters, such as BatchNorm's number of batches, and would swamp the weights.
+        if old.dtype.kind == new.dtype.kind == "f":
+            found[name] = (old.ravel(), new.ravel())
+    return found
+
+
 def update_norm(sent: Mapping[str, Model], returned: Mapping[str, Model]) -> float | None:
-    """The L2 norm of the difference of the floating-point arrays. None unless the two models correspond."""
+    """The L2 norm of the returned model minus the one sent. None unless the two correspond."""
     before, after = (
-        next(iter(models.values())) if len(models) == 1 else models.get("arrays") for models in (sent, returned)
+        next(iter(models.values())) if len(models) == 1 else models.get("arrays", {}) for models in (sent, returned)
     )
-    if not before or not after or before.keys() != after.keys():
-        return None
-    squares = []
     with np.errstate(all="ignore"):
-        for name, data in after.items():
-            old, new = view(before[name]), view(data)
-            if old is None or new is None or old.shape != new.shape:
-                return None
-            # Integer arrays are counters, such as BatchNorm's number of batches, and would swamp the weights.
-            if new.dtype.kind == "f":
-                squares.append(_squared_distance(old.ravel(), new.ravel()))
+        squares = [_squared_distance(old, new) for old, new in pairs(before, after).values()]
     return math.sqrt(sum(squares)) if squares else None
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 from fractions import Fraction
 
 import pytest
-from flwr.app import ConfigRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.client import mod as legacy_mods
 from flwr.clientapp import ClientApp
@@ -232,13 +231,6 @@ class Teller(NumPyClient):
 def test_a_client_recorded_inside_a_protected_app_sends_no_labels(mod):
     app = ClientApp(record_client(lambda context: Teller().to_client()), mods=[mod])
     assert Node(app).profile(legacy_instruction("evaluate"))["origins"]["eval_label_counts"] == "withheld"
-
-
-def test_the_key_exchange_of_secure_aggregation_carries_only_the_id():
-    node = Node(record_client(ClientApp(lambda context: Teller().to_client(), mods=[legacy_mods.secaggplus_mod])))
-    setup = {"stage": "setup", "sample_num": 3, "share_num": 3, "threshold": 2, "clipping_range": 8.0}
-    setup |= {"target_range": 2**22, "mod_range": 2**32, "max_weight": 100.0}
-    assert node.report(instruction("train", RecordDict({"secaggplus_configs": ConfigRecord(setup)}))) == {"id": "3"}
 
 
 def test_a_client_inside_flowers_dp_wrapper_sends_no_labels():

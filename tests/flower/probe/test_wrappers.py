@@ -204,7 +204,7 @@ def test_a_node_says_once_what_it_sends_and_what_is_missing_though_each_message_
         node.send()
     unknown, sent = (record.message for record in caplog.records if record.name == "tracekit")
     assert "declare(batch_size=..., epochs=...)" in unknown
-    assert "sends: id, seconds, update_norm, label_counts (exact), volume, site." in sent
+    assert "sends: id, seconds, update_norm, volume, label_counts (exact), site." in sent
 
 
 def test_something_that_is_no_client_is_refused():
