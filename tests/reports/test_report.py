@@ -17,6 +17,7 @@ from tracekit import Trace, TracekitError, save
 from tracekit.reports import report
 from tracekit.reports.bands import band_of
 from tracekit.reports.canvas import house_style
+from tracekit.reports.curve_plots import Series, curve_plots
 from tracekit.reports.page import Listing, Note, Plot
 from tracekit.reports.study_sections import study_sections
 from tracekit.reports.trace_sections import trace_sections
@@ -174,3 +175,11 @@ def test_nothing_is_overwritten_without_force_and_an_input_never(cli, tmp_path):
     assert figure.read_bytes().startswith(b"%PDF")
     assert "already exists" in cli("report", trace, "-o", "page.html").err
     assert "one of the inputs" in cli("report", trace, "-o", trace, "--force").err
+
+
+def test_a_lone_run_has_no_band_beside_arms_whose_bands_are_between_runs():
+    runs = [Trace(**fleet(rounds=12, seed=seed)).curves for seed in range(3)]
+    with house_style():
+        (plot,) = curve_plots([Series("one", runs[:1]), Series("two", runs[1:])], ["central.loss"], gaps=False)
+    assert len(plot.figure.axes[0].collections) == 1
+    assert "between the runs" in plot.caption

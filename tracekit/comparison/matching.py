@@ -41,11 +41,19 @@ def common_codes(a: Text, b: Text) -> tuple[Ints, Ints, Sequence[str]]:
 
 def unequal(a: Column, rows_a: Ints, b: Column, rows_b: Ints, *, counts: bool = False) -> Mask:
     """For each pair of rows, whether they differ. NaN equals NaN; with `counts`, a key of 0 equals an absent one."""
-    known_a, known_b = a.mask[rows_a], b.mask[rows_b]
+    known_a, known_b = _known(a, rows_a), _known(b, rows_b)
     result, both = known_a != known_b, known_a & known_b
+    if both.all():
+        return _unequal_values(a, rows_a, b, rows_b, counts)
     if both.any():
         result[both] = _unequal_values(a, rows_a[both], b, rows_b[both], counts)
     return result
+
+
+def _known(column: Column, rows: Ints) -> Mask:
+    """Most columns are known throughout or not at all, and finding that out is far cheaper than picking rows."""
+    mask = column.mask
+    return mask[rows] if mask.any() and not mask.all() else np.full(len(rows), mask.any())
 
 
 def _unequal_values(a: Column, rows_a: Ints, b: Column, rows_b: Ints, counts: bool) -> Mask:

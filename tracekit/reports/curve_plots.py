@@ -59,14 +59,17 @@ def curve_plots(series: Sequence[Series], metrics: Sequence[str], *, gaps: bool)
             for own in curves
         ]
         logarithmic = spans_magnitudes(np.concatenate([band.values for band in bands if band]))
-        if logarithmic:
-            # The deviation of a run that diverges would cover the whole plot.
-            bands = [band and band._replace(noise=band.noise * np.nan) for band in bands]
+        runs = max(map(len, curves))
+        # A diverging run's deviation would cover the plot, and jitter beside spreads between runs would pass for one.
+        bands = [
+            band._replace(noise=band.noise * np.nan) if band and (logarithmic or len(own) == 1 < runs) else band
+            for band, own in zip(bands, curves, strict=True)
+        ]
         with_gaps = gaps and name != ALIGNMENT and bands[0] is not None and any(bands[1:])
         figure = _figure(
             name + " (%)" * percent, series, bands, ("gap" + " (points)" * percent) * with_gaps, logarithmic
         )
-        plots.append(Plot(name, figure, _caption(name, max(map(len, curves)), bands, series[0].title * with_gaps)))
+        plots.append(Plot(name, figure, _caption(name, runs, bands, series[0].title * with_gaps)))
     return plots
 
 
