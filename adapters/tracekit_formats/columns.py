@@ -1,0 +1,59 @@
+"""A sheet's columns as numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.errors import TracekitError
+from tracekit_formats.cells import Row
+from tracekit_formats.numbers import is_missing, is_number, read_numbers
+from tracekit_formats.sheets import Sheet
+
+Floats = NDArray[np.float64]
+PROFILE_NUMBERS = ("batch_size", "epochs", "volume", "distinct_labels", "eval_volume", "learning_rate", "accumulation")
+
+
+def holds_text(rows: Sequence[Row], column: int) -> bool:
+    """Whether the column has words, and neither numbers nor formulas."""
+    texts = [text for text in {row.cells[column] for row in rows} if not is_missing(text)]
+    return bool(texts) and not any(is_number(text) or text.startswith("=") for text in texts)
+
+
+def numbers_in(sheet: Sheet, rows: Sequence[Row], columns: Sequence[int], *, counts: bool) -> tuple[Floats, NDArray]:
+    """The rows' values in these columns, with NaN for empty cells, and which cells are not empty."""
+    texts = {text for text in {row.cells[column] for row in rows for column in columns} if not is_missing(text)}
+    if words := {text for text in texts if not is_number(text)}:
+        row, column = next((row, column) for row in rows for column in columns if row.cells[column] in words)
+        text = row.cells[column]
+        fix = "Open and save it in a spreadsheet, so that its formulas have values" if text[0] == "=" else "Correct it"
+        raise TracekitError(f"{sheet.place(row, column)}: {text!r} is not a number. {fix}, or use --ignore-column.")
+    values = read_numbers(texts, sheet.delimiter, sheet.options.decimal, counts=counts)
+    places = {text: place for place, text in enumerate(values)}
+    codes = np.array([[places.get(row.cells[column], -1) for column in columns] for row in rows], np.int32)
+    codes = codes.reshape(len(rows), len(columns))
+    return np.array([*values.values(), np.nan])[codes], codes >= 0
+
+
+def require(sheet: Sheet, rows: Sequence[Row], columns: Sequence[int], fine: NDArray, problem: str) -> None:
+    """Refuse the first cell that is not `fine`."""
+    if not fine.all():
+        place, column = np.argwhere(~fine.reshape(len(rows), -1))[0]
+        row = rows[place]
+        raise TracekitError(f"{sheet.place(row, columns[column])}: {row.cells[columns[column]]!r} {problem}.")
+
+
+def is_whole(values: Floats) -> NDArray[np.bool_]:
+    """Which values are whole, not negative, and small enough for a float to hold exactly."""
+    return (values >= 0) & (values < 2**53) & (values == np.floor(values))
+
+
+def profile_values(sheet: Sheet, rows: Sequence[Row], role: str, column: int, values: Floats) -> list[float | None]:
+    """One of `PROFILE_NUMBERS` for each row."""
+    if role == "learning_rate":
+        require(sheet, rows, [column], ~(values < 0) & ~np.isinf(values), "is not a learning rate")
+        return [None if np.isnan(value) else value for value in values.tolist()]
+    least = int(role in ("batch_size", "accumulation"))
+    fine = np.isnan(values) | (is_whole(values) & (values >= least))
+    require(sheet, rows, [column], fine, f"is not a whole number of {least} or more")
+    return [None if value != value else int(value) for value in values.tolist()]

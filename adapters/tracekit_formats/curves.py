@@ -1,0 +1,123 @@
+"""Tables of metrics, with a row for each round, or for each client in each round."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tracekit.errors import TracekitError
+from tracekit.wording import listed
+from tracekit_formats.cells import Row
+from tracekit_formats.columns import holds_text, is_whole, numbers_in, require
+from tracekit_formats.names import folded, is_statistic, is_total, metric_name, role_of
+from tracekit_formats.options import Document
+from tracekit_formats.sheets import Sheet
+
+log = logging.getLogger("tracekit")
+_CLOCKS = ("seconds", "round trip seconds", "simulated seconds")
+_ROUND_FIELDS = {name: name.replace(" ", "_") for name in ("start", "seconds", "simulated seconds")}
+_CLIENT_FIELDS = {name: name.replace(" ", "_") for name in (*_CLOCKS, "steps", "weight")} | {"num examples": "weight"}
+
+
+def read_curves(sheet: Sheet, title: str) -> Document:
+    """`title` is that of the rounds' column."""
+    sheet = _widened(sheet)
+    number = sheet.titles.index(title)
+    rows = [
+        row for row in sheet.rows if not (is_total(first := next(filter(None, row.cells), "")) or is_statistic(first))
+    ]
+    if not rows:
+        raise TracekitError("it has a header and no rows.")
+    client = sheet.with_role("client", sheet.options.client_column, "--client-column")
+    client = sheet.client_column() if client is None and "phase" in map(folded, sheet.titles) else client
+    others = [place for place, title in enumerate(sheet.titles) if title and place not in (number, client)]
+    others = [place for place in others if role_of(sheet.titles[place]) != "id"]
+    words = {folded(sheet.titles[place]): place for place in others if holds_text(rows, place)}
+    columns = [place for place in others if place not in words.values()]
+    values, given = numbers_in(sheet, rows, [number, *columns], counts=False)
+    require(sheet, rows, [number], is_whole(values[:, 0]), "is not a round's number")
+    numbers, values, given = values[:, 0].astype(int), values[:, 1:], given[:, 1:].copy()
+    states: dict[str, int] = {
+        name: words.pop(name) for name in ("phase", "status") if client is not None and name in words
+    }
+    if words:
+        log.info("Left out the columns of text: %s.", listed([sheet.titles[place] for place in words.values()], 8))
+    titles = [sheet.titles[place] for place in columns]
+    if client is not None:
+        return _by_client(rows, numbers.tolist(), client, states, titles, values, given)
+
+    order = np.argsort(numbers, kind="stable")
+    if (twice := np.flatnonzero(np.diff(numbers[order]) == 0)).size:
+        one, other = (rows[place].line for place in order[twice[0] : twice[0] + 2])
+        raise TracekitError(
+            f"lines {one} and {other} are both round {numbers[order[twice[0]]]}. "
+            "If it holds several runs, choose one with --where."
+        )
+    rounds: list[Document] = [{"round": int(value), "metrics": {}} for value in numbers[order]]
+    for (title, (group, name)), column, known in zip(
+        _names(titles).items(), values[order].T, given[order].T, strict=True
+    ):
+        field = _ROUND_FIELDS.get(folded(title))
+        # Writers leave NaN empty. Gaps are rounds without evaluation, but a metric that stops for good has diverged.
+        if not field and 1 < (last := int(known.sum())) < len(known) and known[:last].all():
+            log.info("%r is empty from round %s on, which is taken for NaN.", title, rounds[last]["round"])
+            known[:] = True
+        for place in np.flatnonzero(known):
+            target = rounds[place] if field else rounds[place]["metrics"].setdefault(group, {})
+            target[field or name] = float(column[place])
+    return {"clients": [], "rounds": rounds}
+
+
+def _widened(sheet: Sheet) -> Sheet:
+    """A table with the columns `metric` and `value`, as one with a column for each metric. Others stay as they are."""
+    places = {folded(title): place for place, title in enumerate(sheet.titles)}
+    if not {"metric", "value"} <= places.keys():
+        return sheet
+    naming = [places[title] for title in ("group", "metric", "position") if title in places]
+    keys = [place for place in range(len(sheet.titles)) if place not in (*naming, places["value"])]
+    found: dict[tuple[str, ...], tuple[int, dict[str, str]]] = {}
+    for row in sheet.rows:
+        name = ".".join(filter(None, (row.cells[place] for place in naming)))
+        line, values = found.setdefault(tuple(row.cells[place] for place in keys), (row.line, {}))
+        if name in values:
+            raise TracekitError(f"line {row.line} gives {name!r} again, for the round of line {line}. Remove one.")
+        values[name] = row.cells[places["value"]]
+    names = list(dict.fromkeys(name for _, values in found.values() for name in values))
+    rows = (Row(line, [*key, *(values.get(name, "") for name in names)]) for key, (line, values) in found.items())
+    return replace(sheet, titles=[*(sheet.titles[place] for place in keys), *names], rows=rows)
+
+
+def _names(titles: Sequence[str]) -> dict[str, tuple[str, str]]:
+    if len(set(titles)) < len(titles):
+        raise TracekitError(f"two of its columns are called {max(titles, key=titles.count)!r}. Rename one.")
+    names = [metric_name(title) for title in titles]
+    return {
+        title: name if names.count(name) == 1 else (name[0], title) for title, name in zip(titles, names, strict=True)
+    }
+
+
+def _by_client(
+    rows: Sequence[Row],
+    numbers: list[int],
+    client: int,
+    states: dict[str, int],
+    titles: list[str],
+    values: Any,
+    given: Any,
+) -> Document:
+    rounds: dict[int, list[Document]] = {}
+    fields = [_CLIENT_FIELDS.get(folded(title)) for title in _names(titles)]
+    for row, number, cells, known in zip(rows, numbers, values.tolist(), given.tolist(), strict=True):
+        if not row.cells[client]:
+            raise TracekitError(f"line {row.line} names no client. Fill it in or remove it.")
+        entry: Document = {name: row.cells[place].lower() for name, place in states.items() if row.cells[place]}
+        entry |= {"id": row.cells[client], "metrics": {}}
+        for title, field, value, is_known in zip(titles, fields, cells, known, strict=True):
+            if is_known and not (field and math.isnan(value)):
+                (entry if field else entry["metrics"])[field or title] = value
+        rounds.setdefault(number, []).append(entry)
+    clients = [{"id": name} for name in dict.fromkeys(row.cells[client] for row in rows)]
+    return {"clients": clients, "rounds": [{"round": number, "clients": rounds[number]} for number in sorted(rounds)]}

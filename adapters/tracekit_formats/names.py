@@ -1,0 +1,106 @@
+"""What people call things: column titles, totals, labels and metrics."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+
+from tracekit.errors import TracekitError
+
+_HOLDERS = (
+    "client|site|hospital|center|centre|user|node|partition|device|writer|silo|clinic|worker|participant|party"
+    "|institution|collaborator|cliente|klient"
+)
+_TOTALS = "total|totals|totale|totaal|totaux|sum|summe|somme|suma|gesamt|gesamtergebnis|all|overall|subtotal"
+_ROLES = {
+    "client": rf"(?:{_HOLDERS})s?(?: ?(?:id|name|no|nr|number|index|idx))?|cid",
+    "id": "id|name|index|unnamed 0",
+    "label": r"(?:label|class|target|category)(?: ?(?:id|name|index|idx))?|labels|classes|y",
+    "round": r"(?:server |comm |communication |global )?(?:rounds?|rnd)(?: (?:id|no|number))?",
+    "batch_size": r"(?:local |train )?(?:batch(?: ?size)?|bs)",
+    "epochs": r"(?:n |num )?(?:local ?)?epochs?",
+    "volume": rf"(?:grand |row )?(?:{_TOTALS})|amount|(?:data )?volume|size|count|n"
+    r"|(?:n|num|number of|total|train) ?(?:samples|examples|images|count)|samples|examples",
+    "distinct_labels": r"distinct labels|data labels|(?:n|num|number of) (?:labels|classes)",
+    "eval_volume": r"(?:eval|test|val) (?:volume|samples|size)",
+    "learning_rate": "lr|learning rate",
+    "optimizer": "optimi[sz]er",
+    "accumulation": "accumulation",
+}
+_GROUPS = {
+    "central": "central|centralized|centralised|test|global|server",
+    "train": "train|training|fit",
+    "evaluate": "evaluate|eval|val|valid|validation|federated|distributed",
+}
+
+
+def folded(title: str) -> str:
+    """`title` without letter case, accents and punctuation.
+
+    >>> folded("Hôpital_ID"), folded("batchSize")
+    ('hopital id', 'batch size')
+    """
+    letters = "".join(char for char in unicodedata.normalize("NFKD", title) if not unicodedata.combining(char))
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", letters).casefold().strip()
+
+
+@lru_cache(4096)
+def role_of(title: str) -> str | None:
+    """What a column with this title holds, if the title is a well-known one."""
+    words = folded(title)
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, words)), None)
+
+
+def is_total(name: str) -> bool:
+    return bool(re.fullmatch(rf"(?:grand |column |sub )?(?:{_TOTALS})(?: general| clients)?", folded(name)))
+
+
+def is_statistic(name: str) -> bool:
+    return folded(name) in ("mean", "average", "avg", "median", "std", "min", "max")
+
+
+def label_name(text: str) -> str:
+    """A label as typed, except that a whole number written as a float is that number.
+
+    >>> label_name("3.0"), label_name("007"), label_name("1.5")
+    ('3', '007', '1.5')
+    """
+    return match[1] if (match := re.fullmatch(r"(-?(?:0|[1-9][0-9]*))[.,]0+", text)) else text
+
+
+def metric_name(title: str) -> tuple[str, str]:
+    """The group and name of a round metric, spelled as a replay would, so that the two can be compared.
+
+    >>> metric_name("Test Acc (%)"), metric_name("train_loss"), metric_name("train.train_loss")
+    (('central', 'accuracy'), ('train', 'loss'), ('train', 'train_loss'))
+    """
+    group, dot, rest = title.partition(".")
+    if dot and group in _GROUPS:
+        return group, rest
+    words, group = folded(title).split() or [title], "central"
+    for candidate, pattern in _GROUPS.items():
+        if len(words) > 1 and (found := [word for word in (words[0], words[-1]) if re.fullmatch(pattern, word)]):
+            words.remove(found[0])
+            group = candidate
+            break
+    return group, "_".join("accuracy" if word == "acc" else word for word in words)
+
+
+def natural(name: str) -> tuple[str, int, str]:
+    """A sorting key under which 2 comes before 10, and class2 before class10."""
+    stem = name.rstrip("0123456789")
+    return stem, len(name), name
+
+
+def refuse_case_twins(what: str, names: Iterable[str]) -> None:
+    """`Cat` beside `cat` is most often a slip. Single letters are left alone: they are classes in EMNIST."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (
+            len(name) > 1
+            and (twin := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name
+        ):
+            raise TracekitError(
+                f"the {what} {twin!r} and {name!r} differ only in letter case or the like. "
+                "Spell them alike, or pass --case-sensitive if they are really two."
+            )

@@ -1,0 +1,177 @@
+"""A table as people save it, with its header found and its clutter left out."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, dropwhile, islice
+
+from tracekit.errors import TracekitError
+from tracekit.wording import counted, listed
+from tracekit_formats.cells import HEAD, Row
+from tracekit_formats.names import folded, label_name, role_of
+from tracekit_formats.numbers import is_number
+from tracekit_formats.options import Options
+
+log = logging.getLogger("tracekit")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    titles: list[str]
+    rows: Iterable[Row]
+    """Each as wide as `titles`. They can be read once."""
+    delimiter: str | None
+    options: Options
+
+    def named(self, title: str, flag: str) -> int:
+        """The column that the user called `title`."""
+        for same in (str, folded):
+            if len(found := [place for place, name in enumerate(self.titles) if same(name) == same(title)]) == 1:
+                return found[0]
+        problem = "more than one column" if found else "no column"
+        raise TracekitError(f"{flag}: it has {problem} {title!r}. Its columns are {listed(self.titles, 20)}.")
+
+    def with_role(self, role: str, title: str | None = None, flag: str = "--ignore-column") -> int | None:
+        """The column that the user named or, failing that, the one whose title gives it this role."""
+        if title is not None:
+            return self.named(title, flag)
+        found = [place for place, name in enumerate(self.titles) if role_of(name) == role]
+        if len(found) > 1:
+            names = " or ".join(repr(self.titles[place]) for place in found)
+            raise TracekitError(f"the {role.replace('_', ' ')} column could be {names}. Settle it with {flag}.")
+        return found[0] if found else None
+
+    def client_column(self) -> int | None:
+        if self.options.client_column == "none" and "none" not in self.titles:
+            return None
+        found = self.with_role("client", self.options.client_column, "--client-column")
+        return self.with_role("id", flag="--client-column") if found is None else found
+
+    def place(self, row: Row, column: int) -> str:
+        return f"line {row.line}, column {self.titles[column]!r}"
+
+
+def read_sheet(rows: Iterator[Row], delimiter: str | None, options: Options) -> Sheet:
+    filled = _after_gaps(dropwhile(lambda row: not row.cells or row.cells[0].startswith("# "), rows))
+    head = list(islice(filled, HEAD))
+    start = _header([row for row, _ in head], options)
+    header = head[start][0]
+    body = _body(header, chain(head[start + 1 :], filled))
+    # A table that starts further right has empty columns before it. One untitled column may hold ids.
+    first = next(place for place, cell in enumerate(header.cells) if cell)
+    if first and any(any(row.cells[first - 1 : first]) for row, _ in head[start + 1 :]):
+        first -= 1
+    sheet = Sheet(header.cells, body, delimiter, options)
+    ignored = {sheet.named(title, "--ignore-column") for title in options.ignore_columns or ()}
+    kept = [place for place in range(first, _extent(header.cells)) if place not in ignored]
+    chosen = _chosen(sheet, options.where) if options.where else body
+    if kept == list(range(len(header.cells))):
+        return Sheet(header.cells, chosen, delimiter, options)
+    narrowed = (Row(row.line, [row.cells[place] for place in kept]) for row in chosen)
+    return Sheet([header.cells[place] for place in kept], narrowed, delimiter, options)
+
+
+def _after_gaps(rows: Iterable[Row]) -> Iterator[tuple[Row, bool]]:
+    """The rows that hold something, each with whether an empty one came before it."""
+    gap = False
+    for row in rows:
+        if filled := any(row.cells):
+            yield row, gap
+        gap = not filled
+
+
+def _extent(cells: Sequence[str]) -> int:
+    return max((place + 1 for place, cell in enumerate(cells) if cell), default=0)
+
+
+def _header(head: Sequence[Row], options: Options) -> int:
+    """The position of the header: the first row that is about as full as the fullest, best with a title we know."""
+    if not head:
+        raise TracekitError("it is empty.")
+    fill = [sum(map(bool, row.cells)) for row in head]
+    full = [place for place, count in enumerate(fill) if count + (not head[place].cells[0]) >= 0.75 * max(fill)]
+    asked = {folded(title) for title in (options.client_column, options.label_column) if title}
+    known = [
+        place
+        for place, row in enumerate(head)
+        if any(
+            cell and (folded(cell) in asked or role_of(cell) in ("client", "id", "label", "round"))
+            for cell in row.cells[:100]
+        )
+    ]
+    for place in full:
+        cells = [cell for cell in head[place].cells if cell]
+        if place in known:
+            return place
+        if sum(map(is_number, cells)) > len(cells) / 2:
+            break
+    cells = [cell for cell in head[full[0]].cells if cell]
+    numbered = any(
+        cells[skip:] == [str(base + n) for n in range(len(cells) - skip)] for base in (0, 1) for skip in (0, 1)
+    )
+    if (
+        len(cells) > 1
+        and all(map(is_number, cells[1:]))
+        and head[full[0]].cells[0]
+        and not (numbered and len(cells) > 2)
+    ):
+        if full[0] - 1 in known and fill[full[0] - 1] > 1:
+            return full[0] - 1
+        raise TracekitError(
+            f"line {head[full[0]].line} should be the header, but holds numbers. "
+            "Add a header that starts with `client` and names the other columns."
+        )
+    return full[0]
+
+
+def _body(header: Row, rows: Iterable[tuple[Row, bool]]) -> Iterator[Row]:
+    width, extent, notes = len(header.cells), _extent(header.cells), list[Row]()
+    for row, after_gap in rows:
+        cells = row.cells
+        if cells == header.cells:
+            continue
+        if extent > 1 and (after_gap or notes or len(cells) == 1) and sum(map(bool, cells)) == 1:
+            notes.append(row)
+            continue
+        if notes:
+            raise TracekitError(
+                f"line {notes[0].line} holds only {''.join(notes[0].cells)!r}, in the middle of the table. "
+                "Fill in the row or remove it."
+            )
+        if any(cells[extent:]):
+            raise TracekitError(
+                f"line {row.line} has {counted(_extent(cells), 'cell')}, and the header on line {header.line} has "
+                f"{extent}. Give every column a title, and put quotes around cells that hold the delimiter."
+            )
+        yield row if len(cells) == width else Row(row.line, [*cells, *[""] * width][:width])
+    if notes:
+        log.info("Left out the text under the table, from line %s on.", notes[0].line)
+
+
+def _chosen(sheet: Sheet, where: str | Sequence[str] | Mapping[str, object]) -> Iterator[Row]:
+    """The rows that have, in each named column, one of the values given for it."""
+    if isinstance(where, Mapping):
+        where = [f"{title}={value}" for title, value in where.items()]
+    wanted: dict[int, set[str]] = {}
+    for condition in [where] if isinstance(where, str) else where:
+        title, equals, value = condition.partition("=")
+        if not equals:
+            raise TracekitError(f"--where needs COLUMN=VALUE, such as fold=train, not {condition!r}.")
+        wanted.setdefault(sheet.named(title.strip(), "--where"), set()).add(value.strip())
+    same = str if sheet.options.case_sensitive else str.casefold
+    wanted = {column: {same(label_name(value)) for value in values} for column, values in wanted.items()}
+    seen: dict[int, dict[str, bool]] = {column: {} for column in wanted}
+    for row in sheet.rows:
+        keep = True
+        for column, verdicts in seen.items():
+            if (cell := row.cells[column]) not in verdicts:
+                verdicts[cell] = same(label_name(cell)) in wanted[column]
+            keep &= verdicts[cell]
+        if keep:
+            yield row
+    for column, verdicts in seen.items():
+        if missing := wanted[column] - {same(label_name(cell)) for cell in verdicts}:
+            values = listed(list(verdicts), 10)
+            raise TracekitError(
+                f"--where: no row has {min(missing)!r} as its {sheet.titles[column]}. It holds {values}."
+            )

@@ -1,0 +1,108 @@
+"""Other projects' JSON, Flower's objects, and several files at once."""
+
+import json
+
+import numpy as np
+import pytest
+from flwr.app import MetricRecord
+from flwr.server import History
+from flwr.serverapp.strategy import Result
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tracekit
+from tracekit import TracekitError
+from tracekit_formats import from_history, from_partitioner, from_result, import_trace
+
+THESIS = {"0": {"cid": 0, "idxs": [0, 1, 3], "batch_size": 16, "local_epoch": 7, "data_volume": 3, "data_labels": 2}}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, **options):
+        (tmp_path / "file.json").write_text(json.dumps(content))
+        return import_trace(tmp_path / "file.json", **options)
+
+    return run
+
+
+def leaf(*targets):
+    return {"users": ["u"], "num_samples": [len(targets)], "user_data": {"u": {"x": [], "y": list(targets)}}}
+
+
+def test_leaf_labels_written_as_floats_are_classes(read):
+    assert read(leaf(1.0, 1, 3.0)).clients[0].label_counts == {"1": 2, "3": 1}
+
+
+def test_leaf_regression_targets_give_only_a_volume(read):
+    (client,) = read(leaf(1.0, 0.25)).clients
+    assert (client.volume, client.label_counts) == (2, None)
+
+
+def test_the_thesis_file_gives_exact_counts_only_from_its_own_data_set(read, tmp_path):
+    (client,) = read(THESIS).clients
+    assert (client.batch_size, client.epochs, client.volume, client.distinct_labels) == (16, 7, 3, 2)
+    for name, labels in {"right": [2, 0, 1, 2], "wrong": [2, 0, 1, 1]}.items():
+        np.savez(tmp_path / name, x_train=np.ones((4, 3)), y_train=labels, x_test=np.ones((4, 3)), y_test=labels)
+    assert read(THESIS, data=tmp_path / "right.npz").clients[0].label_counts == {"0": 1, "2": 2}
+    with pytest.raises(TracekitError, match="another data set"):
+        read(THESIS, data=tmp_path / "wrong.npz")
+
+
+def test_an_option_that_does_not_apply_is_refused(read):
+    with pytest.raises(TracekitError, match="--where is only for tables"):
+        read(THESIS, where="a=b")
+
+
+def test_several_files_make_one_trace_if_they_agree(tmp_path):
+    files = {"a.csv": "client,cat\nx,5\n", "b.csv": "client,epochs\nx,2\n", "c.csv": "round,loss\n1,0.5\n"}
+    for name, text in {**files, "d.csv": "client,epochs\nx,3\n"}.items():
+        (tmp_path / name).write_text(text)
+    trace = import_trace(*(tmp_path / name for name in files))
+    assert [(client.id, client.epochs, client.label_counts) for client in trace.clients] == [("x", 2, {"cat": 5})]
+    assert trace.rounds[0].metrics.central == {"loss": 0.5}
+    with pytest.raises(TracekitError, match="'x': epochs is 2 in one and 3 in another"):
+        import_trace(tmp_path / "b.csv", tmp_path / "d.csv")
+
+
+def test_a_history_gives_its_curves_and_none_of_its_strings():
+    history = History()
+    history.add_loss_centralized(0, 2.0)
+    history.add_metrics_centralized(0, {"accuracy": np.float32(0.5), "host": "secret"})
+    history.add_loss_distributed(1, 1.5)
+    history.add_metrics_distributed_fit(1, {"loss": 1})
+    assert [round.metrics.model_dump() for round in from_history(history).rounds] == [
+        {"central": {"accuracy": 0.5, "loss": 2.0}, "train": {}, "evaluate": {}},
+        {"central": {}, "train": {"loss": 1.0}, "evaluate": {"loss": 1.5}},
+    ]
+
+
+def test_a_result_gives_its_curves():
+    result = Result(evaluate_metrics_serverapp={3: MetricRecord({"accuracy": 0.5, "recall": [0.25, 1.0]})})
+    (round,) = from_result(result).rounds
+    assert (round.round, round.metrics.central) == (3, {"accuracy": 0.5, "recall": [0.25, 1.0]})
+
+
+def test_a_partitioner_gives_the_counts_of_its_partitions():
+    from datasets import Dataset
+    from flwr_datasets.partitioner import NaturalIdPartitioner
+
+    partitioner = NaturalIdPartitioner("site")
+    partitioner.dataset = Dataset.from_dict({"site": ["a", "b", "a", "a"], "label": [1, 1, 0, 1]})
+    assert [client.label_counts for client in from_partitioner(partitioner).clients] == [{"0": 1, "1": 2}, {"1": 1}]
+
+
+KEYS = st.sampled_from(["users", "user_data", "num_samples", "y", "u", "data_volume", "data_labels", "local_epoch"])
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["u", ""])
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner), max_leaves=8)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([leaf(1), THESIS]), st.dictionaries(KEYS, VALUES, max_size=2) | VALUES.map(lambda y: leaf(y)))
+def test_any_json_gives_a_valid_trace_or_a_message(tmp_path_factory, start, changes):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.json"
+    path.write_text(json.dumps(start | changes))
+    try:
+        assert tracekit.validate(import_trace(path)) == []
+    except TracekitError as error:
+        assert str(error).startswith(f"Cannot import {path}: ")

@@ -1,0 +1,246 @@
+import math
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tracekit
+from tracekit import TracekitError
+from tracekit_formats import import_trace
+
+CLEAN = "client,batch_size,cat,dog\n007,32,1200,40\nZürich,16,0,2500\nsouth,8,3,19\n"
+HELD = {
+    "007": (32, 1240, {"cat": 1200, "dog": 40}),
+    "Zürich": (16, 2500, {"dog": 2500}),
+    "south": (8, 22, {"cat": 3, "dog": 19}),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(text, name="table.csv", **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return import_trace(tmp_path / name, **options)
+
+    return run
+
+
+def held(trace):
+    return {client.id: (client.batch_size, client.volume, client.label_counts) for client in trace.clients}
+
+
+def counts(trace):
+    return {client.id: client.label_counts for client in trace.clients}
+
+
+def curves(trace):
+    return {name: dict(zip(c.rounds.tolist(), c.values.tolist(), strict=True)) for name, c in trace.curves.items()}
+
+
+SAVED = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "decimal commas": "client;batch_size;cat;dog\n007;32,0;1.200,0;40\nZürich;16;0;2.500\nsouth;8;3;19\n",
+    "thousands points": CLEAN.replace(",", ";").replace("1200", "1.200").replace("2500", "2.500"),
+    "thousands commas": CLEAN.replace("1200", '"1,200"').replace("2500", '"2,500"'),
+    "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "titles": "Label counts, by site\nExported:,2024-05-01,,\n,,,\n" + CLEAN,
+    "empty rows and a footnote": CLEAN.replace("\n", "\n\n,,,\n") + "Source: our survey\n",
+    "totals row": CLEAN + "Total,,1203,2559\n",
+    "unnamed totals row": CLEAN + ",,1203,2559\n",
+    "totals row in another language": CLEAN + "Toplam,,1203,2559\n",
+    "totals column": "client,batch_size,cat,dog,Sum\n007,32,1200,40,1240\nZürich,16,0,2500,2500\nsouth,8,3,19,22\n",
+    "foreign totals": "id,bs,cat,dog,合計\n007,32,1200,40,1240\nZürich,16,0,2500,2500\nsouth,8,3,19,22\n",
+    "other case": CLEAN.replace("client,batch_size", "CLIENT ID,Batch Size"),
+    "accented titles": CLEAN.replace("client", "Centré"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "spaces and empty zeros": CLEAN.replace(",0,", ",,").replace(",", " , "),
+    "data frame index": ",client,batch_size,cat,dog\n0,007,32,1200,40\n1,Zürich,16,0,2500\n2,south,8,3,19\n",
+    "untitled ids": CLEAN.replace("client", ""),
+    "moved right": "".join(f",,{line}\n" for line in CLEAN.splitlines()),
+    "transposed": "label,007,Zürich,south\nbatch_size,32,16,8\ncat,1200,0,3\ndog,40,2500,19\n",
+    "long": "site,bs,label,count\n007,32,cat,1200\n007,32,dog,40\nZürich,16,dog,2500\nsouth,8,cat,3\nsouth,8,dog,19\n",
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_gives_the_clean_trace(read, form):
+    assert held(read(SAVED[form])) == HELD
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "it is empty"),
+        ("client,cat\n", "a header and no rows"),
+        ("a,5,3\nb,1,2\n", "line 1 should be the header"),
+        ("zip,cat,dog\n1000,5,3\n2000,1,2\n", "could hold ids or counts"),
+        ("client;cat\na;1.000\nb;2.000\n", "could be 1 or 1000"),
+        ("client,cat,dog\na,5,-3\n", "line 2, column 'dog': '-3'"),
+        ("client,cat,dog\na,5,3\nb,x,1\n", "line 3, column 'cat': 'x' is not a number"),
+        ("client,cat,dog\na,5,3\nb,n/a,1\n", "could be 0 or unknown"),
+        ("client,cat,dog\na,5,2.5\nb,70,1\n", "'2.5' is not a count"),
+        ("client,cat,dog\na,0.5,0.5\n", "shares and no total"),
+        ("client,cat,dog,total\na,5,3,9\n", "add up to 8, but its total is 9"),
+        ("client,cat\na,5\nTotal,6\n", "looks like the totals"),
+        ("client,cat\na,5\na,6\n", "'a' stands more than once"),
+        ("client,cat,cat\na,5,6\n", "'cat' stands more than once"),
+        ("client,cat\na,5,6\n", "has 3 cells"),
+        ('client,cat\n"a,5\nb,6\n', "quotes"),
+        ("client,batch_size\na,0\n", "1 or more"),
+        ("client,label\na,Cat\na,cat\n", "letter case"),
+        ("client,label\na,cat\n,dog\n", "line 3, column 'client' is empty"),
+        ("client,label_name,label_id\na,cat,1\n", "--label-column"),
+        ("client,label,count\na,cat,1\na,cat,2\n", "--where"),
+        ("round,loss\n1,2\n1,3\n", "both round 1"),
+        (CLEAN.encode("cp1252"), "--encoding"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_cause(read, text, cause):
+    with pytest.raises(TracekitError, match=cause):
+        read(text)
+
+
+def test_the_options_that_messages_suggest_settle_the_doubt(read):
+    assert held(read(CLEAN.encode("cp1252"), encoding="cp1252")) == HELD
+    assert counts(read("client;cat\na;1.000\n", decimal=",")) == {"a": {"cat": 1000}}
+    assert counts(read("cat,dog\n5,3\n", client_column="none")) == {"0": {"cat": 5, "dog": 3}}
+    assert counts(read("zip,cat,age\n1000,5,3\n", client_column="ZIP", ignore_columns=["age"])) == {"1000": {"cat": 5}}
+    assert counts(read("client,label\na,Cat\na,cat\n", case_sensitive=True)) == {"a": {"Cat": 1, "cat": 1}}
+
+
+@pytest.mark.parametrize("row", ["0.333,0.333,0.333", "33.3%,33.3%,33.3%", "33,33,33"])
+def test_rounded_shares_become_counts_with_the_exact_total(read, row):
+    (client,) = read(f"Class frequencies:\nclient,a,b,c,Amount\nClient   0,{row},1000\n").clients
+    assert (client.id, client.volume, sorted(client.label_counts.values())) == ("Client   0", 1000, [333, 333, 334])
+
+
+def test_a_row_without_counts_is_unknown_and_not_empty(read):
+    assert counts(read("client,cat,dog\na,,\nb,0,0\n")) == {"a": None, "b": {}}
+
+
+def test_rows_of_samples_are_counted_and_can_be_chosen(read):
+    text = "file,hosp,dx,fold\n1,B,1.0,train\n2,A,0,Train\n3,A,1,train\n4,A,1,test\n5,A,1,val\n"
+    options = {"client_column": "hosp", "label_column": "dx"}
+    assert counts(read(text, **options)) == {"A": {"0": 1, "1": 3}, "B": {"1": 1}}
+    assert counts(read(text, where=["fold=train", "fold=val"], **options)) == {"A": {"0": 1, "1": 2}, "B": {"1": 1}}
+    with pytest.raises(TracekitError, match="no row has 'trian'"):
+        read(text, where="fold=trian", **options)
+
+
+def test_round_tables_get_the_metric_names_of_a_replay(read):
+    trace = read("Round;Test Acc (%);train_loss\n2;50,5%;0,5\n1;9,95%;1,25\n")
+    assert curves(trace) == {"central.accuracy": {1: 9.95, 2: 50.5}, "train.loss": {1: 1.25, 2: 0.5}}
+
+
+def test_a_gap_is_a_round_without_evaluation_but_stopping_for_good_is_divergence(read):
+    found = curves(read("round,accuracy,loss\n1,0.1,2\n2,,3\n3,0.3,\n"))
+    assert found["central.accuracy"] == {1: 0.1, 3: 0.3}
+    assert math.isnan(found["central.loss"][3])
+
+
+def test_rounds_of_clients_become_participation(read):
+    trace = read("round,client,status,seconds,loss\n1,007,ok,1.5,0.3\n1,b,timeout,,\n")
+    assert [(c.id, c.status, c.seconds, c.metrics) for c in trace.rounds[0].clients] == [
+        ("007", "ok", 1.5, {"loss": 0.3}),
+        ("b", "timeout", None, {}),
+    ]
+
+
+def test_a_workbook_is_read_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Sites"], [], ["client", "bs", "cat", "dog"], [7, 32, 1200, 40], ["Zürich", 16, None, 2500.0]):
+        book.active.append(row)
+    book.active.append(["south", 8, "3", 19])
+    book.active["A4"].number_format = "000"
+    book.create_sheet("Empty")
+    book.save(tmp_path / "sites.xlsx")
+    assert held(import_trace(tmp_path / "sites.xlsx")) == HELD
+    book["Empty"].append(["client", "cat"])
+    book["Empty"].append(["a", "=1+1"])
+    book.save(tmp_path / "sites.xlsx")
+    with pytest.raises(TracekitError, match="--sheet: Sheet, Empty"):
+        import_trace(tmp_path / "sites.xlsx")
+    with pytest.raises(TracekitError, match="formulas have values"):
+        import_trace(tmp_path / "sites.xlsx", sheet="empty")
+
+
+def test_npy_holds_counts_and_is_never_unpickled(tmp_path):
+    np.save(tmp_path / "counts.npy", np.array([[1.0, 0.0], [2.0, 5.0]]))
+    assert counts(import_trace(tmp_path / "counts.npy")) == {"0": {"0": 1}, "1": {"0": 2, "1": 5}}
+
+    class Bomb:
+        def __reduce__(self):
+            return open, (str(tmp_path / "unpickled"), "w")
+
+    np.save(tmp_path / "objects.npy", np.array([[Bomb()]]), allow_pickle=True)
+    with pytest.raises(TracekitError, match="Pickles are never loaded"):
+        import_trace(tmp_path / "objects.npy")
+    assert not (tmp_path / "unpickled").exists()
+
+
+TITLES = [
+    "client",
+    "id",
+    "label",
+    "round",
+    "total",
+    "bs",
+    "lr",
+    "count",
+    "cat",
+    "0",
+    "1",
+    "",
+    "metric",
+    "value",
+    "status",
+]
+CELLS = [
+    "",
+    "0",
+    "1",
+    "7",
+    "100",
+    "0.5",
+    "1,5",
+    "1.000",
+    "-1",
+    "nan",
+    "inf",
+    "1e400",
+    "9" * 30,
+    "a",
+    "Total",
+    "5%",
+    '"',
+]
+
+
+@settings(max_examples=600)
+@given(
+    st.lists(st.sampled_from(TITLES), min_size=1, max_size=4),
+    st.lists(st.lists(st.sampled_from(CELLS) | st.text(max_size=2), max_size=4), max_size=5),
+    st.sampled_from(",;\t"),
+)
+def test_any_table_gives_a_valid_trace_or_a_message(tmp_path_factory, titles, rows, delimiter):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.csv"
+    path.write_text("\n".join(delimiter.join(row[: len(titles)]) for row in [titles, *rows]), errors="replace")
+    try:
+        assert tracekit.validate(import_trace(path)) == []
+    except TracekitError as error:
+        assert str(error).startswith(f"Cannot import {path}: ")
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([".csv", ".npy", ".xlsx", ".json"]), st.sampled_from([b"", b"\x93NUMPY\x01\x00"]), st.binary())
+def test_any_bytes_give_a_valid_trace_or_a_message(tmp_path_factory, suffix, start, content):
+    path = tmp_path_factory.getbasetemp() / f"fuzzed{suffix}"
+    path.write_bytes(start + content)
+    try:
+        assert tracekit.validate(import_trace(path)) == []
+    except TracekitError as error:
+        assert str(error).startswith(f"Cannot import {path}: ")

@@ -1,0 +1,56 @@
+"""`tracekit export`: a trace as JSON, or as tidy CSV tables."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracekit.cli.console import Force, plain, say
+from tracekit.errors import TracekitError
+from tracekit.files import output_path, write_atomically
+
+
+def command(
+    trace: Path,
+    kind: Annotated[
+        str | None,
+        typer.Option("--format", metavar="json|csv", help="Default: csv for a .csv or a --table, else json."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="A file, or a folder for all of the CSV tables.")
+    ] = None,
+    table: Annotated[
+        str | None,
+        typer.Option(
+            help="One CSV table: clients, changes, label_counts, client_extras, rounds, round_metrics, client_rounds "
+            "or client_metrics."
+        ),
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Write TRACE as JSON, which loses nothing, or as tidy CSV tables.
+
+    JSON and a single table go to standard output unless -o is given.
+    """
+    from tracekit.storage import load, to_json
+    from tracekit_formats.spreadsheets import export_csv, table_csv
+
+    one_file = output is not None and output.suffix.lower() == ".csv"
+    kind = (kind or ("csv" if table or one_file else "json")).lower()
+    if kind not in ("json", "csv") or (table and kind == "json"):
+        raise TracekitError("--table needs --format csv." if table else f"--format is json or csv, not {kind!r}.")
+    if kind == "csv" and not table:
+        if one_file:
+            raise TracekitError("A trace is several tables. Choose one with --table, or give -o a folder for them all.")
+        folder = output or output_path(None, f"{trace.stem}-csv")
+        paths = export_csv(trace, folder, force=force)
+        say(f"Wrote {', '.join(path.name for path in paths)} to {plain(folder)}.")
+        return
+    path = output and output_path(output, f"{trace.stem}.{kind}", force=force)
+    content = table_csv(load(trace), table) if table else to_json(load(trace)).encode() + b"\n"
+    if path:
+        write_atomically(path, content)
+        say(f"Wrote {plain(path)}.")
+    else:
+        sys.stdout.buffer.write(content)

@@ -1,0 +1,53 @@
+"""`tracekit import`: a trace from files that people already have."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracekit.cli.console import Force, out, plain
+from tracekit.files import output_path
+from tracekit.wording import counted, listed
+
+_OWN = ("files", "output", "force")
+
+
+def command(
+    files: list[Path],
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Default: the file's name with .h5.")] = None,
+    client_column: Annotated[str | None, typer.Option(help="The column of ids, or none to number the rows.")] = None,
+    label_column: Annotated[str | None, typer.Option(help="The column of labels, where each row is a sample.")] = None,
+    count_column: Annotated[str | None, typer.Option(help="How many samples each such row stands for.")] = None,
+    where: Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Keep only these rows.")] = None,
+    ignore_columns: Annotated[list[str] | None, typer.Option("--ignore-column", help="Leave this column out.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The worksheet, where a workbook has several.")] = None,
+    encoding: Annotated[str, typer.Option(help="The encoding of a text file.")] = "utf-8",
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, where it is in doubt.")] = None,
+    case_sensitive: Annotated[bool, typer.Option("--case-sensitive", help="Take Cat and cat for two names.")] = False,
+    data: Annotated[
+        str | None, typer.Option(metavar="NAME|PATH", help="The data set that the thesis's client file indexes.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Make a trace from tables (CSV, TSV, xlsx, npy) or JSON (tracekit's, LEAF's, the thesis's).
+
+    Several FILES, such as a table of clients and a table of rounds, make one trace.
+    """
+    options = {name: value for name, value in locals().items() if name not in _OWN}
+    from tracekit.storage import save
+    from tracekit_formats import import_trace
+    from tracekit_formats.names import natural
+
+    path = output_path(output, f"{files[0].stem}.h5", force=force)
+    trace = import_trace(*files, **options)
+    save(trace, path, force=force)
+    volumes, labels = trace.client_table.numbers("volume"), trace.client_table.maps("label_counts").keys
+    parts = [counted(len(trace.clients), "client")] * bool(len(trace.clients) or not len(trace.rounds))
+    if volumes.mask.any():
+        parts.append(counted(sum(volumes.values[volumes.mask].tolist()), "sample"))
+    if len(labels):
+        parts.append(f"{counted(len(labels.names), 'label')} ({listed(sorted(labels.names, key=natural), 12)})")
+    if len(trace.rounds):
+        curves = f" ({listed(list(trace.curves), 6)})" * bool(trace.curves)
+        parts.append(counted(len(trace.rounds), "round") + curves)
+    out.print(plain(f"Wrote {path}: {', '.join(parts)}."), soft_wrap=True)
