@@ -35,3 +35,22 @@ demo-trace: .venv/.core
 	mkdir -p build
 	$(BIN)/tracekit synth -o build/demo-fleet.h5 --force --clients 10 --samples 10000 --alpha 0.2
 	$(BIN)/tracekit deploy build/demo-fleet.h5 -o tracekit/cli/demo.h5 --force --runtime grpc --model mlp --rounds 30
+
+# The thesis's experiment: real deployments, then a study of them. An interrupted run resumes. See docs/thesis.md.
+.PHONY: thesis
+MODEL ?= mlp
+DATA ?= fashion-mnist
+SAMPLES ?= 50000
+ROUNDS ?= 100
+FLEETS ?= 1 2 3 4 5
+THESIS := build/thesis-$(MODEL)-$(notdir $(DATA))-$(SAMPLES)x$(ROUNDS)
+DEPLOYMENTS := $(FLEETS:%=$(THESIS)/deployment-%.h5)
+
+thesis: $(DEPLOYMENTS)
+	$(BIN)/tracekit study $^ -o $(THESIS)/study --data $(DATA) --batch-size 32 --epochs 4 --seeds 1 $(STUDY_FLAGS)
+
+$(THESIS)/deployment-%.h5: | .venv/.core
+	$(BIN)/tracekit synth -o $(THESIS)/fleet-$*.h5 --force --clients 20 --alpha 0.5 --samples $(SAMPLES) --seed $*
+	$(BIN)/tracekit deploy $(THESIS)/fleet-$*.h5 -o $@.part --force --runtime grpc --fraction 0.5 --seed 10$* \
+		--model $(MODEL) --data $(DATA) --rounds $(ROUNDS)
+	mv $@.part $@
