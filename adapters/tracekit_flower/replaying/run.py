@@ -67,7 +67,7 @@ def replay(
         name for name in numbered(Path(f"{(path or Path('replay')).with_suffix('')}-files")) if not name.exists()
     )
     prepared = prepare(as_trace(trace), options, folder.absolute())
-    _announce(prepared, "Planned" if dry_run else "Replaying")
+    announce(prepared, "Planned" if dry_run else "Replaying")
     if dry_run:
         planned = prepared.plan.to_trace()
         if path:
@@ -110,7 +110,7 @@ def deploy(
     # A deployment has a real clock.
     exclude = "timing" if "timing" in available_factors(trace) else None
     prepared = prepare(trace, Settings(exclude=exclude, **settings))
-    _announce(prepared, "Deploying")
+    announce(prepared, "Deploying")
     return execute(replace(prepared, workers=None), runtime, path, on_start=on_start, on_round=on_round).trace
 
 
@@ -158,7 +158,7 @@ def _target(output: PathLike | None, force: bool) -> Path | None:
         return path
 
 
-def _announce(prepared: Prepared, verb: str) -> None:
+def announce(prepared: Prepared, verb: str) -> None:
     plan, about = prepared.plan, prepared.workload.describe()
     data = f" on {about['dataset']}" if about.get("dataset") else ""
     size = f"{counted(len(plan.ids), 'client')} for {counted(plan.rounds, 'round')}"
