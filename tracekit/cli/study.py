@@ -18,7 +18,7 @@ from tracekit.wording import duration, measured, rough
 if TYPE_CHECKING:
     from tracekit_flower.studying import Progress
 
-_OWN = ("traces", "output", "as_json")
+_OWN = ("traces", "output", "vary", "as_json")
 
 
 def _option(help: str, *names: str, metavar: str | None = None) -> Any:
@@ -75,7 +75,7 @@ def command(
     folder = output or next(path for path in numbered(Path("study")) if not path.exists())
     try:
         with _progress() as show:
-            result = study(traces, folder, on_progress=show, **settings | {"vary": vary[0] if vary else None})
+            result = study(traces, folder, vary=vary[0] if vary else None, on_progress=show, **settings)
     except KeyboardInterrupt:
         say(f"Stopped. The finished runs are kept: the same command with -o {folder} takes up the rest.", "yellow")
         raise

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ def read_fleet(trace: Trace) -> Fleet:
     values = {name: np.concatenate([table.numbers(name).floats() for table in tables])[order] for name in _FIELDS}
     entries = {field: [_entries(table, field) for table in tables] for field in ("label_counts", "eval_label_counts")}
     keys = [part[1] for parts in entries.values() for part in parts]
-    labels = label_order({text.names[code] for text in keys for code in np.flatnonzero(np.bincount(text.codes))})
+    labels = label_order({name for text in keys for name in compress(text.names, np.bincount(text.codes))})
     counts, origins = {}, np.concatenate([_origins(table) for table in tables])[order]
     for field, volume in (("label_counts", "volume"), ("eval_label_counts", "eval_volume")):
         counts[field] = _matrix(entries[field], labels)[order]

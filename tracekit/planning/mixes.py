@@ -82,7 +82,7 @@ def evaluation_counts(
         limiting = present & (needed > 0)
         ratio = float(np.min(supply.evaluate[limiting] / needed[limiting], initial=ratio))
     held = row_sums(train)
-    sizes = np.maximum(np.floor(held * ratio), held > 0).astype(np.int64)
+    sizes: Ints = np.maximum(np.floor(held * ratio), held > 0).astype(np.int64)
     if (mean := fleet.mean(known)) is not None:
         sizes = volumes(fleet, known, mean, scale, on=volume)
     return Mixes(own, pooled).counts(sizes, fleet.roster.owner, seed)

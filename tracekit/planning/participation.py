@@ -82,8 +82,9 @@ class Schedule:
             span = picks.span(round)
             which, clients = matches(self.sources, picks.clients[span])
             return clients, picks.statuses[span][which]
-        if phase == "evaluate":
-            return None
+        return self._sample(round) if phase == "train" else None
+
+    def _sample(self, round: int) -> tuple[Ints, Ints]:
         generator = np.random.default_rng(derive_seed(self.seed, "participation", round))
         clients = np.sort(self.by_id[generator.choice(len(self.by_id), self.size if round else 0, replace=False)])
         return clients, np.full(len(clients), OK)
@@ -92,7 +93,7 @@ class Schedule:
         """The round in which each client first trains to the end, or `NEVER`."""
         first, waiting = np.full(len(self.sources), NEVER), len(self.sources)
         for round in range(1, (min(rounds, int(self.listed[-1])) if self.recorded else rounds) + 1):
-            clients, statuses = self.picks(round, "train") or ()
+            clients, statuses = self.picks(round, "train") or self._sample(round)
             new = clients[(statuses == OK) & (first[clients] == NEVER)]
             first[new], waiting = round, waiting - len(new)
             if not waiting:

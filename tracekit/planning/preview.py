@@ -1,8 +1,10 @@
 """A plan written out as a trace."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tracekit.columns import Column, Ints, Lists, Maps, Numbers, Table, Text
@@ -59,7 +61,7 @@ def _clients(plan: Plan) -> Table:
 
 def _rounds(plan: Plan) -> Table:
     numbers = range(1, plan.rounds + 1)
-    parts = [(np.zeros(0, np.int64),) * 5]
+    parts: list[tuple[NDArray[Any], ...]] = [(np.zeros(0, np.int64),) * 5]
     for number in numbers:
         for code, phase in enumerate(PHASES):
             if turns := plan.turn_columns(number, phase):

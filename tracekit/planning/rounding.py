@@ -78,7 +78,7 @@ def systematic(weights: Floats, sizes: Ints, shifts: Floats) -> Ints:
     ends = np.cumsum(weights, axis=-1)
     ends = ends / np.maximum(ends[..., -1:], np.finfo(float).tiny)
     edges = np.minimum(np.floor(ends * sizes[:, None] + shifts[:, None]), sizes[:, None])
-    return np.diff(edges.astype(np.int64), axis=1, prepend=0)
+    return np.diff(edges, axis=1, prepend=0).astype(np.int64)
 
 
 def pooled(mix: Floats, sizes: Ints, shifts: Floats) -> csr_array:
@@ -111,7 +111,7 @@ def _even_out(counts: Ints, quotas: Floats, surplus: Ints) -> Ints:
             surplus[label] += step * len(rows)
             up[label, rows], down[label, rows] = step > 0, step < 0
 
-    for giver in np.flatnonzero(surplus > 0):
+    for giver in np.flatnonzero(surplus > 0).tolist():
         while surplus[giver] > 0:
             reachable = down[:, up[giver]].any(axis=1)
             takers = np.flatnonzero(reachable & (surplus < 0))

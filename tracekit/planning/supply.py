@@ -53,7 +53,7 @@ def find_supply(fleet: Fleet, classes: Classes | None, label_map: LabelMap) -> t
     train, evaluate = (np.array([split.get(name, 0) for name in mapping.values()], np.int64) for split in classes)
     if not train.any():
         raise TracekitError("The data set has no training samples of the trace's labels. Choose another with --data.")
-    for label in np.flatnonzero(train[: len(labels)] < (fleet.counts.sum(axis=0) > 0)):
+    for label in np.flatnonzero(train[: len(labels)] < (fleet.counts.sum(axis=0) > 0)).tolist():
         raise TracekitError(
             f"The trace's label {labels[label]!r} maps to the class {mapping[labels[label]]!r}, which has no training "
             "samples. Give it another class with --label-map."

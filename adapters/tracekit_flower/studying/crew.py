@@ -4,7 +4,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -114,7 +114,7 @@ def _serve(briefing: Briefing, line: Line) -> None:
         line.send(ReplayError(f"A run failed:\n{format_exc()}"))
 
 
-def _side_by_side(tasks: Sequence[Task], seats: int) -> Iterator[tuple[Task, Event]]:
+def _side_by_side(tasks: Sequence[Task], seats: int) -> Generator[tuple[Task, Event], None, None]:
     """The events of all tasks as they happen. Closing it ends the workers, and so does this process's death."""
     waiting = [(task, brief(partial(_perform, task), 0)) for task in reversed(tasks)]
     events: queue.SimpleQueue[tuple[Task, Event]] = queue.SimpleQueue()

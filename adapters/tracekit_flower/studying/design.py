@@ -86,7 +86,8 @@ def arms_for_factors(traces: Sequence[Trace], settings: Settings, wanted: Names)
 
 def arms_for_variation(variation: Variation, settings: Settings) -> list[Arm]:
     """One arm for each value. The first stands where a study of factors has its reference."""
-    arms, name = [], variation.key.replace("-", "_")
+    arms: list[Arm] = []
+    name = variation.key.replace("-", "_")
     for number, text in enumerate(variation.values, 1):
         if name in _VARIABLE:
             if getattr(settings, name) is not None:
@@ -115,10 +116,11 @@ class Design:
         trace = self.traces[pair.source]
         seed = other_seed(trace, pair.seed, "reference") if own_seed else pair.seed
         model_seed = other_seed(trace, pair.seed, "model") if arm.fresh_model else pair.model_seed
-        settings = Settings(**arm.settings(vars(self.settings)) | {"seed": seed, "model_seed": model_seed})
+        settings = replace(Settings(**arm.settings(vars(self.settings))), seed=seed, model_seed=model_seed)
         prepared, classes, key = self._prepare(pair.source, settings)
         planned = {name: value for name, value in vars(settings).items() if name in _PLANNED}
-        made = plan(trace, classes=classes, **planned | {"rounds": prepared.plan.rounds})
+        planned["rounds"] = prepared.plan.rounds
+        made = plan(trace, classes=classes, **planned)
         # What an app's own defaults stand in for is noted rightly by the plan that was prepared with them.
         notes = prepared.plan.notes if settings.app else made.notes
         return Cell(digest(key, made.parent, made.digest(), model_seed), made.rounds, vars(settings), notes)
