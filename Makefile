@@ -54,3 +54,7 @@ $(THESIS)/deployment-%.h5: | .venv/.core
 	$(BIN)/tracekit deploy $(THESIS)/fleet-$*.h5 -o $@.part --force --runtime grpc --fraction 0.5 --seed 10$* \
 		--model $(MODEL) --data $(DATA) --rounds $(ROUNDS)
 	mv $@.part $@
+
+.PHONY: docs
+docs: .venv/.test
+	$(BIN)/python -m tests.cli.reference

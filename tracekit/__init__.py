@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from tracekit.comparison import diff as diff
     from tracekit.errors import TracekitError as TracekitError
     from tracekit.planning import plan as plan
+    from tracekit.reports import report as report
+    from tracekit.statistics import summarize as summarize
     from tracekit.storage import load as load
     from tracekit.storage import save as save
     from tracekit.synthesis import synth as synth
@@ -20,6 +22,8 @@ _MODULES = {
     "diff": "comparison",
     "load": "storage",
     "plan": "planning",
+    "report": "reports",
+    "summarize": "statistics",
     "save": "storage",
     "synth": "synthesis",
     "validate": "checks",
