@@ -81,7 +81,8 @@ def play(side, clients, results):
     logging.getLogger("flwr").setLevel(logging.ERROR)
     app = ServerApp()
     app.main()(serve)
-    settings = {"client_resources": {"num_cpus": 1, "num_gpus": 0}, "init_args": {"num_cpus": engines.usable_cores()}}
+    ray = {"address": "local", "num_cpus": engines.usable_cores()}
+    settings = {"client_resources": {"num_cpus": 1, "num_gpus": 0}, "init_args": ray}
     run_simulation(app, client(), int(clients), backend_config=settings)
 
 
@@ -92,7 +93,6 @@ def measure(side, clients):
         results = Path(home, "results")
         results.touch()
         variables = {**environment(), "HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        variables.pop("RAY_ADDRESS", None)
         command = [sys.executable, "-m", "tests.benchmarks.engine", side, str(clients), str(results)]
         group, started = ProcessGroup(), time.time()
         try:

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -20,9 +22,12 @@ time.sleep(3600)
 def ray_cluster(scratch_home):
     """The address of a two-node cluster. The top conftest's variables and home folder keep it on loopback."""
     pytest.importorskip("ray")
-    group = ProcessGroup()
-    try:
-        with group.start([sys.executable, "-c", CLUSTER], stdout=subprocess.PIPE, cwd=scratch_home).stdout as output:
-            yield next(line for line in output if line.startswith(b"address")).split()[1].decode()
-    finally:
-        group.close(patience=2)
+    # A cluster leaves its address in Ray's folder, where every later `ray.init()` on the machine would find it.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        group, variables = ProcessGroup(), {**os.environ, "RAY_TMPDIR": folder}
+        try:
+            cluster = group.start([sys.executable, "-c", CLUSTER], stdout=subprocess.PIPE, cwd=folder, env=variables)
+            with cluster.stdout as output:
+                yield next(line for line in output if line.startswith(b"address")).split()[1].decode()
+        finally:
+            group.close(patience=2)
