@@ -12,7 +12,7 @@ from tracekit_torch.devices import check_device
 from tracekit_torch.jobs import Array, Score, Setup
 from tracekit_torch.kernels.dense import cross_entropy
 from tracekit_torch.kernels.network import Network
-from tracekit_torch.threads import one_thread
+from tracekit_torch.kernels.settings import kernel_settings
 
 _BATCH = {"cnn": 32, "mlp": 512}
 
@@ -29,7 +29,7 @@ def evaluate(setup: Setup, weights: Mapping[str, Array], indices: Array | None =
         # Threads share out whole batches, so each sample meets the same arithmetic however many there are.
         starts = np.arange(0, len(indices), _BATCH[setup.model])
         shares = np.array_split(starts, min(max(threads, 1), len(starts)))
-        with one_thread(), ThreadPoolExecutor(len(shares)) as pool:
+        with ThreadPoolExecutor(len(shares)) as pool:
             scores = np.hstack(list(pool.map(partial(_score, setup, weights, indices), shares)))
     else:
         from tracekit_torch.modules import score_with_module
@@ -43,7 +43,7 @@ def _score(setup: Setup, weights: Mapping[str, Array], indices: Array, starts: A
     """Two rows: whether each sample was told right, and its loss."""
     test, network = load_data(setup).test, Network(setup, weights)
     scores = []
-    with np.errstate(all="ignore"):
+    with kernel_settings():
         for start in starts:
             batch = indices[start : start + _BATCH[setup.model]]
             logits, targets = network.forward(network.prepare(test.take(batch))), test.targets[batch]

@@ -10,9 +10,11 @@ from tracekit_torch.data.loading import load_data
 from tracekit_torch.devices import check_device
 from tracekit_torch.jobs import Job, Outcome, Setup
 from tracekit_torch.kernels.network import Network
+from tracekit_torch.kernels.settings import kernel_settings
 from tracekit_torch.optimizer import Sgd
-from tracekit_torch.threads import one_thread
 
+_MOST_VALUES_HELD = 2**25
+"""A client with more is read a batch at a time, so that its size does not decide a worker's memory."""
 _FLUSH_STEPS = 128
 _NEGLIGIBLE = 1e-25
 
@@ -24,8 +26,7 @@ def train(setup: Setup, jobs: Sequence[Job]) -> list[Outcome]:
         from tracekit_torch.cohorts import train_together
 
         return train_together(setup, jobs)
-    # A run that diverges shows it in its loss, and needs no warning at every step.
-    with one_thread(), np.errstate(all="ignore"):
+    with kernel_settings():
         return [_train_alone(setup, job) for job in jobs]
 
 
@@ -33,14 +34,19 @@ def _train_alone(setup: Setup, job: Job) -> Outcome:
     data = load_data(setup)
     started = time.perf_counter()
     network = Network(setup, job.weights)
-    prepared, targets = network.prepare(data.train.take(job.indices)), data.train.targets[job.indices]
+    targets, fits = data.train.targets[job.indices], len(job.indices) * data.features <= _MOST_VALUES_HELD
+    prepared = network.prepare(data.train.take(job.indices)) if fits else None
     weights, gradient = network.parameters.flat, network.gradient.flat
     learning_rate, momentum = np.array(job.learning_rate, np.float32), np.array(job.momentum, np.float32)
     sgd = Sgd(weights, weights.copy(), np.zeros_like(weights), learning_rate, momentum, job.proximal_mu or None)
     seen, losses = [], []
     for rows, crops in batches(job, setup.model == "cnn"):
         seen.append(targets[rows])
-        losses.append(network.backward(prepared, rows, crops, seen[-1]))
+        if prepared is None:
+            batch = network.prepare(data.train.take(job.indices[rows]))
+            losses.append(network.backward(batch, np.arange(len(rows)), crops, seen[-1]))
+        else:
+            losses.append(network.backward(prepared, rows, crops, seen[-1]))
         sgd.step(gradient)
         if not len(seen) % _FLUSH_STEPS:
             # A dead unit's momentum decays into denormal numbers, on which many processors are very slow.

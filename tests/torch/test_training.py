@@ -107,6 +107,13 @@ def test_a_result_does_not_depend_on_other_jobs_or_threads(setup):
     assert all(same_bits(a.weights, b.weights) for a, b in zip(together, alone, strict=True))
 
 
+def test_a_client_too_large_to_hold_in_memory_trains_the_same(setup, monkeypatch):
+    job = odd_jobs(setup)[0]
+    (held,) = train(setup, [job])
+    monkeypatch.setattr("tracekit_torch.training._MOST_VALUES_HELD", 0)
+    assert same_bits(held.weights, train(setup, [job])[0].weights)
+
+
 def test_the_seed_decides_the_result(setup):
     job = odd_jobs(setup)[0]
     first, again, other = train(setup, [job, job, replace(job, seed=job.seed + 1)])
@@ -119,7 +126,15 @@ def test_the_callers_weights_and_global_state_are_left_alone(setup, trainer):
     def state():
         cudnn, threads = torch.backends.cudnn, [pool["num_threads"] for pool in threadpool_info()]
         random = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
-        return random, threads, np.geterr(), cudnn.allow_tf32, cudnn.deterministic, torch.is_grad_enabled()
+        return (
+            random,
+            threads,
+            np.geterr(),
+            np.getbufsize(),
+            cudnn.allow_tf32,
+            cudnn.deterministic,
+            torch.is_grad_enabled(),
+        )
 
     job = odd_jobs(setup)[0]
     sent = {name: value.copy() for name, value in job.weights.items()}

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from tracekit.errors import TracekitError
 from tracekit_torch.data.cache import cached
-from tracekit_torch.data.pictures import MNIST_SHAPE, for_cnn
+from tracekit_torch.data.pictures import MNIST_SHAPE, SIDE, for_cnn
 from tracekit_torch.data.splits import Source
 from tracekit_torch.jobs import Array
 
@@ -72,6 +72,7 @@ def _decoded(path: Path) -> Array:
     """One picture, already as small as the larger model needs it."""
     try:
         with Image.open(path) as file:
+            file.draft(None, (4 * SIDE, 4 * SIDE))  # A large JPEG decodes many times faster at a fraction of its size.
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to white.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

@@ -14,7 +14,7 @@ _HOW = "Save it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_t
 
 def read_npz(path: Path) -> Source:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             names = {name.lower(): name for name in file.files}
             if missing := [name for name in Source._fields if name not in names]:
                 held = ", ".join(file.files[:8]) or "nothing"

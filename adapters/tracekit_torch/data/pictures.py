@@ -7,6 +7,7 @@ from tracekit_torch.jobs import Array
 SIDE = 32
 SMALL_SIDE = 14
 MNIST_SHAPE = (1, 28, 28)
+_BRIGHTNESS = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def for_cnn(pictures: Array) -> Array:
@@ -21,7 +22,7 @@ def for_mlp(pictures: Array) -> Array:
     """14x14 grey, flat."""
     small = resized(pictures, SMALL_SIDE)
     if small.shape[1] == 3:
-        small = np.rint(np.einsum("nchw,c->nhw", small, np.float32([0.299, 0.587, 0.114]))).astype(np.uint8)
+        small = np.rint(np.einsum("nchw,c->nhw", small, _BRIGHTNESS)).astype(np.uint8)
     return small.reshape(len(small), SMALL_SIDE**2)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,7 @@ class Data:
     def test_targets(self) -> Array:
         return self.test.targets
 
-    @property
+    @cached_property
     def features(self) -> int:
+        """Values in one sample."""
         return self.train.take(np.zeros(1, np.int64)).size

@@ -21,7 +21,7 @@ class Cnn:
         self._first = Convolution(layers[0], gradients[0], self._pictures)
         self._second = Convolution(layers[1], gradients[1], self._first.outputs)
         self._dense = Dense(layers[2:], gradients[2:], size)
-        self._dense_weight = layers[2][:, :-1]
+        self._dense_weight = layers[2]
         self._features = np.ones((layers[2].shape[1], size), np.float32)
         self._maps = self._second.outputs.transpose(1, 2, 0, 3)
 
@@ -42,7 +42,7 @@ class Cnn:
         runs = np.ndarray((len(prepared), SIDE, 2 * MARGIN + 1), _RUN, prepared, 0, prepared.strides[:3])
         cropped = runs[rows[:, None], CROPS[left, flipped], top[:, None]].view(np.uint8).reshape(-1, SIDE, SIDE, 3)
         losses, delta = self._dense.backward(self._convolve(cropped), targets)
-        delta = np.dot(self._dense_weight.T, delta).reshape(self._maps.shape)
+        delta = self._dense_weight.T.dot(delta)[:-1].reshape(self._maps.shape)
         self._second.backward(delta.transpose(2, 0, 1, 3))
         self._first.backward(self._second.input_gradient())
         return losses

@@ -45,7 +45,7 @@ class Convolution:
     def forward(self) -> None:
         self._copies[...] = self._weight
         self._strips[...] = self._source
-        np.matmul(self._bank.reshape(self._sums.shape[1], -1), self._patches, self._sums)
+        np.matmul(np.asfortranarray(self._bank.reshape(self._sums.shape[1], -1)), self._patches, self._sums)
         # Adding the bias and ReLU both keep the order, so they can wait until pooling has left a quarter.
         np.maximum.reduce(self._corners, 1, out=self._largest)
         np.add(self._largest, self._bias[:, None, None], self.outputs)
@@ -64,7 +64,7 @@ class Convolution:
         np.multiply(self._winners, delta[:, None], self._corners)
         by_column = np.matmul(self._sums, self._patches.swapaxes(1, 2))
         np.add.reduce(by_column, out=self._bank_gradient.reshape(by_column.shape[1:]))
-        np.add(*self._copy_gradients, self._weight_gradient)
+        np.add(self._copy_gradients[0], self._copy_gradients[1], self._weight_gradient)
 
     def input_gradient(self) -> Array:
         """The gradient at `inputs`, after `backward`."""
