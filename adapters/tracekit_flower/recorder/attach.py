@@ -36,9 +36,9 @@ def record(app: App, path: PathLike | None = None, **options: Any) -> App:
         On the server, where the trace goes: `trace.h5` by default. If that is taken, it gets a number.
     **options
         On the server: `keep_config`, the keys of the run configuration whose strings are kept; `dataset` and
-        `workload`, the names of the data set and of the model; `keep_labels`, to keep labels and update norms under a
-        strategy that applies differential privacy; `roll_call`, to ask recorded clients for their ids before round 1.
-        On a client: the options of `tracekit_flower.probe.record_client`.
+        `workload`, the names of the data set and of the model; `keep_labels` and `keep_update_norms`, to keep those
+        under a strategy that applies differential privacy; `roll_call`, to ask recorded clients for their ids before
+        round 1. On a client: the options of `tracekit_flower.probe.record_client`.
     """
     if not isinstance(app, ServerApp | Strategy | LegacyStrategy):
         if path is not None:

@@ -34,9 +34,8 @@ class Book:
         """Whether a strategy has named the round, which then counts for more than what messages say."""
         self.steered = False
         """Whether a strategy's methods tell when to store a round, so that the Grid need not guess."""
-        self.withholding = False
-        """Whether labels and clients' update norms are left out of the trace."""
-        self.has_reports = self.has_central_metrics = False
+        self.keeps_labels = self.keeps_norms = True
+        self.has_requests = self.has_successes = self.has_reports = self.has_central_metrics = False
         self._origin, self._offset, self._listed, self._usual_entries = monotonic(), 0, False, 0
         self._latest: Round | None = None
 
@@ -56,6 +55,11 @@ class Book:
         if training and number + self._offset < max(self.number, 1):
             self._offset = self.number + 1 - number
         return self._open(max(number + self._offset, self.number))
+
+    def announce(self, stated: object, *, training: bool = False) -> None:
+        """Go to a round whose messages all belong to it, whatever they say."""
+        self.enter(stated, training=training)
+        self.announced = True
 
     def _open(self, number: int) -> OpenRound:
         previous = self.current
@@ -92,7 +96,7 @@ class Book:
         if not requests:
             return []
         members = [self.roster.member(request.node, monotonic()) for request in requests]
-        first = requests[0]
+        first, self.has_requests = requests[0], True
         if self.announced and self.current is not None:
             current = self.current
         elif first.number is not None:
@@ -114,7 +118,7 @@ class Book:
         if arrived is None:
             answer = Answer("timeout", answer.report)
         fill(exchange.entry, answer, arrived - exchange.sent if arrived is not None and answered else None)
-        if self.withholding:
+        if not self.keeps_norms:
             exchange.entry.pop("update_norm", None)
         current = self.current
         if current is not None and exchange.round == current.number:
@@ -130,6 +134,7 @@ class Book:
         member, phase, report = exchange.member.current, exchange.entry["phase"], answer.report
         if answer.status in ("ok", "error"):
             member.alive = max(member.alive, exchange.sent)
+        self.has_successes |= answer.status == "ok"
         if report is not None:
             self.has_reports = True
             self.roster.identify(member, report.id)
@@ -137,7 +142,7 @@ class Book:
         if answer.status == "ok" and said != member.last_said.get(phase):
             member.last_said[phase] = said
             facts = profiles.facts_in(said[0], self.label_names)
-            facts = profiles.without_labels(facts) if self.withholding else facts
+            facts = facts if self.keeps_labels else profiles.without_labels(facts)
             member.timeline.observe(exchange.round, profiles.with_weight(facts, phase, answer.weight))
             self.roster.touched[member] = None
 

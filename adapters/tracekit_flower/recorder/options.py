@@ -1,7 +1,7 @@
 """A run recorded for its user: the options, what the trace says about the run, and the lines in its log."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
@@ -15,8 +15,6 @@ from tracekit_flower.recorder import values
 from tracekit_flower.recorder.notes import in_flower_log, logger
 from tracekit_flower.recorder.recorder import Recorder
 
-# What `tracekit record` looks for in the run's log.
-RECORDING, FINISHED, UNFINISHED = "Recording to ", "The trace is in ", "The run did not finish. Its trace is in "
 _SERVER_SIDE_PRIVACY = ("DifferentialPrivacyServerSide", "DPFedAvg")
 
 
@@ -29,11 +27,14 @@ class Options:
     dataset: str | None = None
     workload: str | None = None
     keep_labels: bool = False
+    keep_update_norms: bool = False
     roll_call: bool = False
+    tell: Callable[[Recorder], None] = lambda recorder: None
+    """Called when the run starts and when it ends. Not a keyword."""
 
     @classmethod
     def given(cls, path: PathLike | None, keywords: Mapping[str, Any]) -> "Options":
-        known = [field.name for field in fields(cls)][1:]
+        known = [field.name for field in fields(cls)][1:-1]
         if unknown := sorted(keywords.keys() - set(known)):
             raise TracekitError(
                 f"record() has no option {unknown[0]!r} for a server, which takes {', '.join(known)}. "
@@ -56,31 +57,32 @@ def recording(options: Options, simulated: bool, config: Mapping[str, Any], app:
         dataset=values.text(str(options.dataset)) if options.dataset else None,
         workload=values.text(str(workload)) if workload else None,
     )
-    recorder, outcome = Recorder(options.path, run=run), UNFINISHED
-    if not options.keep_labels:
-        recorder.watcher.on_strategy = partial(_respect_privacy, recorder)
+    recorder = Recorder(options.path, run=run)
+    recorder.watcher.on_strategy = partial(_respect_privacy, recorder, options)
     with in_flower_log():
         try:
             with recorder:
                 if recorder.failure is None:
-                    logger.info("%s%s", RECORDING, recorder.path)
+                    logger.info("Recording to %s", recorder.path)
+                options.tell(recorder)
                 yield recorder
             _advise(recorder)
-            outcome = FINISHED
         finally:
             if recorder.failure is None:
-                logger.info("%s%s", outcome, recorder.path)
+                logger.info("The trace is in %s", recorder.path)
+            options.tell(recorder)
 
 
-def _respect_privacy(recorder: Recorder, strategies: list[Any]) -> None:
-    """Clients cannot tell that the server adds the noise, so their labels are left out here."""
+def _respect_privacy(recorder: Recorder, options: Options, strategies: list[Any]) -> None:
+    """Clients cannot tell that the server adds the noise, so what they would have withheld is left out here."""
     if any(kind.__name__.startswith(_SERVER_SIDE_PRIVACY) for each in strategies for kind in type(each).__mro__):
-        recorder.book.withholding = True
-        recorder.notes.warn(
-            "privacy",
-            "The strategy applies differential privacy, so labels and clients' update norms are left out of the trace. "
-            "To keep them, pass `keep_labels=True` to the server's record(), or --labels to `tracekit record`.",
-        )
+        recorder.book.keeps_labels, recorder.book.keeps_norms = options.keep_labels, options.keep_update_norms
+        if not options.keep_labels:
+            recorder.notes.warn(
+                "privacy",
+                "The strategy applies differential privacy, so label counts are left out of the trace. "
+                "To keep them, pass `keep_labels=True` to the server's record(), or --labels to `tracekit record`.",
+            )
 
 
 def _advise(recorder: Recorder) -> None:

@@ -96,6 +96,10 @@ class Recorder:
         self._grids.append(grid)
         return grid
 
+    def begin_round(self, number: int) -> None:
+        """Say that the messages from now on are those of round `number`, whatever they say themselves."""
+        self.guard(self.book.announce, number)
+
     def update_run(self, **fields: Any) -> None:
         """Change fields of the trace's `Run`. They are stored with the next round, and at the end."""
         self._ledger.run = Run(**{**self._ledger.run.model_dump(), **fields})

@@ -47,8 +47,9 @@ class OpenRound:
             return True
         if phase == "evaluate":
             return False
-        another_model = "train" in self.phases and not self.waiting and requests[0].model != self.model
-        return self.number == 0 or "evaluate" in self.phases or another_model
+        # Asking the clients in portions looks like asking others in the next round, except that the model is the same.
+        portion = requests[0].model == self.model and (bool(self.model) or len(requests) == 1)
+        return self.number == 0 or "evaluate" in self.phases or bool(self.phases and not self.waiting and not portion)
 
     def release(self) -> None:
         """Let go of the models of messages that were never answered."""

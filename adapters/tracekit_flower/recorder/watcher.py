@@ -78,8 +78,7 @@ class Watcher:
         if name == "initialize_parameters":
             book.restart()
         elif name in ("configure_train", "configure_fit", "configure_evaluate"):
-            book.enter(stated, training=name != "configure_evaluate")
-            book.announced = True
+            book.announce(stated, training=name != "configure_evaluate")
             if name == "configure_fit":
                 book.steered, self._last_step = True, "legacy"
         elif name in ("evaluate", "evaluate_fn") and stated == 0:

@@ -1,0 +1,112 @@
+"""A copy of an app that has the recorder attached, and needs nothing but Flower on the nodes."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tracekit.errors import TracekitError
+from tracekit_flower import probe
+from tracekit_flower.overrides import read_toml
+
+PACKAGE = "tracekit_bundle"
+# What Flower packs, and which must therefore be a real file. The rest may be gigabytes of data, and is linked.
+_PACKED = (".py", ".toml", ".md", ".yaml", ".yml", ".json", ".jsonl", ".gitignore", "LICENSE")
+
+_CLIENT = '''"""The app's own ClientApp, recorded."""
+
+import sys
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from types import ModuleType
+
+from .probe import declare, record_client
+
+if "tracekit_flower" not in sys.modules and find_spec("tracekit_flower") is None:
+    # This node has only Flower, so the recorder's names, which the app may import, are supplied here.
+    def record(app, path=None, **options):
+        return app if path or "server" in type(app).__module__ else record_client(app, **options)
+
+    stand_in = sys.modules["tracekit_flower"] = ModuleType("tracekit_flower")
+    vars(stand_in).update(declare=declare, record=record, record_metrics=lambda metrics: None)
+
+app = record_client(resolve_name({reference!r}), **{options!r})
+'''
+
+_SERVER = '''"""The app's own ServerApp, recorded."""
+
+from pkgutil import resolve_name
+
+try:
+    from tracekit_flower.recorder.status import reporting
+except ImportError as error:
+    raise ImportError("The SuperLink's Python needs tracekit, to write the trace. Install fl-tracekit there.") from error
+
+app = reporting(resolve_name({reference!r}), **{options!r})
+'''
+
+
+def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[str, Any]) -> None:
+    """Make `target` a recorded copy of `app`. `client` and `server` are the keywords of the two halves."""
+    if not (app / "pyproject.toml").is_file():
+        raise TracekitError(f"{app} has no pyproject.toml. Name the folder of a Flower app, as for `flwr run`.")
+    project = read_toml(app / "pyproject.toml")
+    settings = project.get("tool", {}).get("flwr", {}).get("app", {})
+    components = settings.get("components", {})
+    for name in ("serverapp", "clientapp"):
+        if ":" not in str(components.get(name)):
+            raise TracekitError(
+                f'{app / "pyproject.toml"} does not name the app: it needs {name} = "module:attribute" '
+                "under [tool.flwr.app.components]."
+            )
+    if os.path.lexists(app / PACKAGE):
+        raise TracekitError(f"{app / PACKAGE} is in the way: the recorder needs that name. Rename it.")
+    _mirror(app, target)
+
+    package = target / PACKAGE
+    shutil.copytree(Path(probe.__file__).parent, package / "probe", ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "__init__.py").touch()
+    for name, source, options in (("clientapp", _CLIENT, client), ("serverapp", _SERVER, server)):
+        (package / f"{name}.py").write_text(source.format(reference=components[name], options=dict(options)), "utf-8")
+        components[name] = f"{PACKAGE}.{name}:app"
+    if isinstance(settings.get("fab-include"), list):
+        settings["fab-include"].append(f"{PACKAGE}/**/*.py")
+    ignored = (app / ".gitignore").read_bytes() if (app / ".gitignore").is_file() else b""
+    _replace(target / ".gitignore", ignored + f"\n!/{PACKAGE}/**/*.py\n".encode())
+    _replace(target / "pyproject.toml", tomli_w.dumps(project).encode())
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.unlink(missing_ok=True)  # It may be a link to the user's own file.
+    path.write_bytes(content)
+
+
+def _mirror(source: Path, target: Path) -> None:
+    target.mkdir(parents=True)
+    for entry in source.iterdir():
+        if entry.name == "__pycache__" or entry == target.parent:
+            continue
+        if entry.is_symlink() or not _is_packed(entry):
+            (target / entry.name).symlink_to(entry)
+        elif entry.is_dir():
+            _mirror(entry, target / entry.name)
+        else:
+            shutil.copyfile(entry, target / entry.name)
+
+
+def _is_packed(entry: Path) -> bool:
+    """Whether Flower may pack this file, or something in this folder."""
+    if not entry.is_dir():
+        return entry.name.endswith(_PACKED) and entry.is_file()
+    if entry.name in (".git", ".flwr") or os.path.lexists(entry / "pyvenv.cfg"):
+        return False
+    return any(name.endswith(_PACKED) for _, _, names in os.walk(entry) for name in names)
+
+
+def files_in(copy: Path) -> dict[Path, int]:
+    """When each of the copy's own files was last written."""
+    paths = (Path(folder, name) for folder, _, names in os.walk(copy) for name in names if "__pycache__" not in folder)
+    return {path.relative_to(copy): path.stat().st_mtime_ns for path in paths if not path.is_symlink()}

@@ -1,0 +1,1 @@
+"""Handwritten digits with a NumPyClient and a legacy strategy."""

@@ -1,0 +1,1 @@
+"""Handwritten digits with scikit-learn, which declares what cannot be inferred."""
