@@ -75,6 +75,7 @@ class Trace:
         self.run_table = run if isinstance(run, Table) else table_of(Run, [run or {}])
         self.client_table = clients if isinstance(clients, Table) else table_of(Client, clients)
         self.round_table = rounds if isinstance(rounds, Table) else table_of(Round, rounds)
+        self.found_valid = False  # Set by the checks, so that a trace which is handed on is checked only once.
         self.clients = Rows(Client, self.client_table)
         self.rounds = Rows(Round, self.round_table)
 

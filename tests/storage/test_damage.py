@@ -178,6 +178,12 @@ def test_size_bombs_are_refused_within_a_cap_on_memory_and_processor_time(tmp_pa
     assert rules == {name: [name.split(".")[0]] for name in BOMBS | PATCHED}
 
 
+@pytest.mark.slow
+def test_no_flipped_byte_of_a_file_without_checksums_crashes_or_hangs():
+    content = (SPEC / "conformance/valid/text-types.h5").read_bytes()
+    assert flip_outcomes(content, range(len(content)))[0] > 500
+
+
 def test_every_wrong_column_is_listed(tmp_path):
     case = {"clients/volume": [1], "clients/epochs": ["a", "b"], "run/sauce": "x", "rounds/seconds": [1.0]}
     with pytest.raises(InvalidTraceError, match="3 more findings") as refusal:

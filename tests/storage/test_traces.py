@@ -68,6 +68,12 @@ def test_what_cannot_be_stored_as_it_is_is_refused_and_the_old_file_stays(tmp_pa
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_trace_built_in_memory_is_checked_before_it_is_used():
+    assert as_trace(SMALL) is SMALL
+    with pytest.raises(InvalidTraceError, match="is not among the clients"):
+        as_trace(Trace([], [{"round": 1, "clients": [{"id": "a"}]}]))
+
+
 def test_the_longest_text_is_stored_whole(tmp_path):
     ids = ["é" * (limits.TEXT_BYTES // 2), "trailing  "]
     assert load(save(Trace([{"id": id} for id in ids]), tmp_path / "t.h5")).ids == ids

@@ -27,4 +27,5 @@ def checked(trace: Trace) -> Trace:
     """`trace` itself, unless it breaks a rule."""
     if findings := list(content_findings(trace)):
         raise BrokenRules(findings)
+    trace.found_valid = True
     return trace

@@ -31,6 +31,7 @@ def to_json(trace: Trace) -> str:
     parts = ["{", *(f"\n {dumps(name)}: {dumps(value)}," for name, value in single.items())]
     parts += ['\n "clients": [', *_lines(trace.client_table, 1024), "\n ],"]
     parts += ['\n "rounds": [', *_lines(trace.round_table, 8), "\n ]\n}"]
+    limits.require("the JSON", sum(map(len, parts)), limits.JSON_BYTES, "bytes")
     return "".join(parts)
 
 

@@ -52,8 +52,10 @@ def _opened(path: Path) -> BinaryIO:
 
 
 def as_trace(trace: Trace | PathLike) -> Trace:
-    """`trace` itself, or the trace at that path."""
-    return trace if isinstance(trace, Trace) else load(trace)
+    """`trace` itself, or the trace at that path. Either way it is valid."""
+    if not isinstance(trace, Trace):
+        return load(trace)
+    return trace if trace.found_valid else checked(trace)
 
 
 def storable(trace: Trace) -> Tree:
