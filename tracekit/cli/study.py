@@ -140,8 +140,10 @@ def _print(result: dict[str, Any]) -> None:
     if effects := result["effects"]:
         heading("What leaving out one factor adds to the MSE")
         table(["", "mean", "95% interval", ""], ([name, *effect(**effects[name])] for name in effects), text=(0, 3))
-    heading("Findings")
-    for sentence in result["conclusions"]:
+    findings, reason = list(result["conclusions"]), result["reference"]["reason"]
+    if reason and not result["vary"]:
+        findings.append(f"The reference is a replay with every factor and a seed of its own, since {reason}.")
+    if findings:
+        heading("Findings")
+    for sentence in findings:
         line(sentence)
-    if result["reference"]["reason"] and not result["vary"]:
-        line(f"The reference is a replay with every factor and its own seed, since {result['reference']['reason']}.")

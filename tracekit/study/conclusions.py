@@ -108,7 +108,8 @@ def _verdict(analysis: Analysis, contrast: Contrast) -> str:
         return f"{where}, there is no detectable difference between {a} and {b}: the results are identical."
     size = rough(abs(interval.mean) * scale) + " points" * bool(analysis.unit)
     if not interval.excludes_zero:
-        return f"{where}, there is no detectable difference between {a} and {b} ({_range(interval, scale)})."
+        spread = f"the second minus the first: {_range(interval, scale)}"
+        return f"{where}, there is no detectable difference between {a} and {b} ({spread})."
     winner, loser = (b, a) if (interval.mean > 0) == higher_is_better(analysis.metric) else (a, b)
     spread = _range(interval, scale if interval.mean > 0 else -scale)
     return f"{where}, {winner} beats {loser} by {size} in {analysis.metric} ({spread})."
