@@ -1,7 +1,9 @@
 """Numbers and lists as people read them, for messages, tables and pages."""
 
+import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 
 def counted(count: int, noun: str) -> str:
@@ -59,3 +61,12 @@ def duration(seconds: float | None) -> str:
     if round(seconds) < 3600:
         return "{} min {} s".format(*divmod(round(seconds), 60))
     return "{:,} h {} min".format(*divmod(round(seconds / 60), 60))
+
+
+def spelled(value: Any) -> Any:
+    """`value` with NaN and the infinities as strings, since strict JSON has no such numbers."""
+    if isinstance(value, dict):
+        return {key: spelled(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [spelled(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,11 +2,12 @@
 
 import json
 import logging
-import math
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+
+from tracekit.wording import spelled
 
 # Markup, emoji and highlighting are off so that an id such as `[red]` is printed as it is. Style with `rich.text.Text`.
 out = Console(markup=False, emoji=False, highlight=False)
@@ -28,15 +29,7 @@ def say(message: object, style: str | None = None) -> None:
 
 def print_json(value: Any) -> None:
     """Print strict JSON, with NaN and the infinities as strings, as in an exported trace."""
-    print(json.dumps(_strict(value), indent=2))
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(spelled(value), indent=2))
 
 
 class Notes(logging.Handler):

@@ -1,7 +1,6 @@
 """The JSON form of a trace."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +15,7 @@ from tracekit.schema import FORMAT_VERSION, Document
 from tracekit.shapes import shape_of
 from tracekit.storage.versions import is_later
 from tracekit.trace import Trace
+from tracekit.wording import spelled
 
 _STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 
@@ -46,15 +46,7 @@ def dumps(value: Any) -> str:
     try:
         return _STRICT.encode(value)
     except ValueError:
-        return _STRICT.encode(_spelled(value))
-
-
-def _spelled(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _spelled(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_spelled(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return _STRICT.encode(spelled(value))
 
 
 def from_json(text: str | bytes) -> Trace:

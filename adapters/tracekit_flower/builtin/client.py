@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tracekit.planning.assignments import SamplePool
 from tracekit.seeds import derive_seed
 from tracekit_flower.probe import attach_report
+from tracekit_flower.probe.updates import view
 from tracekit_flower.recorder import phase_of
 from tracekit_flower.replaying.envelope import peek, unseal
 from tracekit_torch import Job, Setup, evaluate, load_data, train
@@ -23,7 +24,7 @@ def to_record(weights: Mapping[str, NDArray[Any]]) -> ArrayRecord:
 
 
 def from_record(record: ArrayRecord) -> dict[str, NDArray[Any]]:
-    return {name: array.numpy() for name, array in record.items()}
+    return {name: view(array.data) for name, array in record.items()}
 
 
 @dataclass(frozen=True)

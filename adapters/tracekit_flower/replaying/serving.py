@@ -41,11 +41,7 @@ def serve(
     verification = Verification(plan, workload, prepared.insisted)
     last_round = 0
 
-    def begin(round: int) -> None:
-        recorder.guard(recorder.book.enter, round)
-        recorder.book.announced = True
-
-    participation = Participation(plan, grid.get_node_ids(), begin)
+    participation = Participation(plan, grid.get_node_ids(), lambda round: recorder.begin_round(round))
 
     def finished(round: Round) -> None:
         nonlocal last_round
