@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -24,7 +24,7 @@ def to_record(weights: Mapping[str, NDArray[Any]]) -> ArrayRecord:
 
 
 def from_record(record: ArrayRecord) -> dict[str, NDArray[Any]]:
-    return {name: view(array.data) for name, array in record.items()}
+    return {name: cast(NDArray[Any], view(array.data)) for name, array in record.items()}
 
 
 @dataclass(frozen=True)

@@ -75,8 +75,6 @@ def replay(
         return planned
     engine = "flower" if options.ray_address else options.engine
     served = execute(prepared, engine, path, ray_address=options.ray_address, on_start=on_start, on_round=on_round)
-    if folder.exists():
-        log.info("What the app wrote is in %s.", folder)
     for factor in served.trace.run.unverified_factors if prepared.plan.rounds else ():
         log.warning(
             "The factor %s is unverified: it could not be observed in full. %s",
