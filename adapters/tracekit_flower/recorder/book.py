@@ -9,7 +9,7 @@ from tracekit_flower.recorder import profiles, values
 from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
 from tracekit_flower.recorder.ledger import Ledger
 from tracekit_flower.recorder.messages import WEIGHT_KEYS
-from tracekit_flower.recorder.roster import Node
+from tracekit_flower.recorder.roster import LINGER_SECONDS, Node
 from tracekit_flower.recorder.rounds import OpenRound, fill
 
 _FREE_CHECKPOINTS = 4
@@ -37,6 +37,7 @@ class Book:
         self.keeps_labels = self.keeps_norms = True
         self.has_requests = self.has_successes = self.has_reports = self.has_central_metrics = False
         self._origin, self._offset, self._listed, self._usual_entries = monotonic(), 0, False, 0
+        self._silent: list[tuple[Node, Exchange, float]] = []
         self._latest: Round | None = None
 
     @property
@@ -75,13 +76,34 @@ class Book:
         return self.current
 
     def see(self, nodes: Collection[Node]) -> None:
-        self.roster.see(nodes, monotonic())
-        self._listed = True
+        now, silent, self._silent, self._listed = monotonic(), self._silent, [], True
+        self.roster.see(nodes, now)
+        for node, exchange, deadline in silent:
+            if exchange.entry["status"] != "timeout" or exchange.member.alive > exchange.sent or now > deadline:
+                continue
+            if node in self.roster.online:
+                self._silent.append((node, exchange, deadline))
+            else:
+                exchange.entry["status"] = "lost"
+                self._revise(exchange)
+
+    def give_up(self, exchange: Exchange) -> None:
+        """The app has stopped waiting. A node that is dropped from the list soon after was dead, and not slow."""
+        now = monotonic()
+        self._silent.append((exchange.member.node, exchange, now + LINGER_SECONDS))
+        if self.current is not None and exchange.round == self.current.number:
+            self.current.ended = now
+            self.current.waiting.discard(exchange)
+            exchange.model = {}
 
     def look(self) -> None:
         """Ask who is online."""
-        if self.list_nodes is not None:
-            self.see(self.list_nodes())
+        try:
+            nodes = None if self.list_nodes is None else self.list_nodes()
+        except Exception:  # A SuperLink that is out of reach must not cost the round that is being stored.
+            return
+        if nodes is not None:
+            self.see(nodes)
 
     def identify(self, node: Node, name: str | None) -> None:
         self.roster.identify(self.roster.member(node, monotonic()), name)
@@ -123,11 +145,10 @@ class Book:
         current = self.current
         if current is not None and exchange.round == current.number:
             current.waiting.discard(exchange)
-            current.unsaved, current.ended = True, current.ended if arrived is None else monotonic()
+            current.ended = current.ended if arrived is None else monotonic()
             if answer.status == "ok" and exchange.model and answer.weight != 0:
                 current.update.add(exchange.model, answer.model, 1.0 if answer.weight is None else answer.weight)
-        else:
-            self._revise(exchange)
+        self._revise(exchange)
         exchange.model = {}
 
     def _learn(self, exchange: Exchange, answer: Answer) -> None:
@@ -147,7 +168,10 @@ class Book:
             self.roster.touched[member] = None
 
     def _revise(self, exchange: Exchange) -> None:
-        """Put an answer into a round that has been stored already."""
+        """Make sure that a changed entry is stored, even if its round is over."""
+        if self.current is not None and exchange.round == self.current.number:
+            self.current.unsaved = True
+            return
         self.ledger.rename()
         fields, key = self.ledger.get(exchange.round), (exchange.member.current.name, exchange.entry["phase"])
         for entry in fields["clients"]:
@@ -204,6 +228,13 @@ class Book:
         self.ledger.put(self._latest)
         self._listed = current.unsaved = False
         self.ledger.write()
+
+    def conclude(self) -> None:
+        """The app has come to its end."""
+        if self._silent:
+            self.look()
+        self.finish()
+        self.settle()
 
     def settle(self) -> None:
         """Decide who is who, as far as that can be told by now."""

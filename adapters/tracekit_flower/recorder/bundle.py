@@ -52,7 +52,7 @@ app = reporting(resolve_name({reference!r}), **{options!r})
 def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[str, Any]) -> None:
     """Make `target` a recorded copy of `app`. `client` and `server` are the keywords of the two halves."""
     if not (app / "pyproject.toml").is_file():
-        raise TracekitError(f"{app} has no pyproject.toml. Name the folder of a Flower app, as for `flwr run`.")
+        raise TracekitError(f"{app} has no pyproject.toml. Name the folder of a Flower app.")
     project = read_toml(app / "pyproject.toml")
     settings = project.get("tool", {}).get("flwr", {}).get("app", {})
     components = settings.get("components", {})

@@ -92,6 +92,9 @@ class RecordingGrid(GridWrapper):
         sent = self._guard(self._send, messages) or []
         replies = list(self.inner.send_and_receive(messages, timeout=timeout))
         self._receive(replies, sent)
+        for _, exchange in sent:
+            if exchange.entry["status"] == "timeout":
+                self._guard(self._book.give_up, exchange)
         if sent and not self._book.steered:
             self._guard(self._book.checkpoint)
         return replies

@@ -23,6 +23,7 @@ _STATUSES: dict[int, Status] = {
     ErrorCode.MESSAGE_UNAVAILABLE: "timeout",
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE: "timeout",
     ErrorCode.NODE_UNAVAILABLE: "lost",
+    getattr(ErrorCode, "CLIENT_APP_CRASHED", ErrorCode.NODE_UNAVAILABLE): "lost",
 }
 
 

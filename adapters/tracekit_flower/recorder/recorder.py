@@ -78,8 +78,7 @@ class Recorder:
             if kind is None:
                 for grid in self._grids:
                     self.guard(grid.collect_late_names)
-                self.guard(self.book.finish)
-                self.guard(self.book.settle)
+                self.guard(self.book.conclude)
                 finished = True
         finally:
             self.patches.close()

@@ -13,7 +13,7 @@ def named(*names):
     return fleet.scripted(lambda client, _: ({"id": names[client], "profile": {"epochs": 1}}, {}))
 
 
-def play(path, client, schedule, nodes=3, **grid_options):
+def play(path, client, schedule, nodes=3):
     """Each round is (the nodes online, the nodes picked, those of them that are dead)."""
     now = {}
 
@@ -111,3 +111,22 @@ def test_a_client_that_is_always_late_is_named_from_the_reply_that_the_app_gave_
     trace = load(path)
     assert fleet.statuses(trace) == {number: {"0": "ok", "1": "ok", "2": "timeout"} for number in (1, 2)}
     assert trace.clients[2].label_counts == fleet.LABELS[2]
+
+
+def test_a_node_that_is_silent_and_then_gone_was_lost_and_not_slow(path):
+    online = [2, 3, 4]
+
+    class Deaf(GridWrapper):
+        def get_node_ids(self):
+            return list(online)
+
+        def send_and_receive(self, messages, *, timeout=None):
+            return super().send_and_receive(messages[:1] if messages[0].metadata.group_id == "2" else messages)
+
+    def main(grid):
+        fleet.numbered_loop(2)(grid)
+        online.remove(4)
+        grid.send_and_receive(fleet.train_messages([2], group="3"))
+
+    fleet.recorded(main, wrap=Deaf, path=path)
+    assert fleet.statuses(load(path))[2] == {"0": "ok", "1": "timeout", "2": "lost"}
