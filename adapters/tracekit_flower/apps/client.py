@@ -1,5 +1,6 @@
 """The ClientApp of a replay: the user's own, steered by each message's assignment, and recorded."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -24,6 +25,8 @@ from tracekit_flower.apps.stock import Dealer, as_stock
 from tracekit_flower.apps.survey import Survey, place
 from tracekit_flower.apps.wiring import Indices, directed_by
 from tracekit_flower.replaying import envelope
+
+log = logging.getLogger("tracekit")
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,11 @@ class _Call:
 
     def run(self, message: Message, context: Context) -> Message:
         maker, loaders = self._client.maker, self._client.loaders
+        if self._phase == "evaluate" and self._shelf.stocks.keys() == {"train"}:
+            log.warning(
+                "The app's evaluation data is left as the app loads it, so it may not have each client's label mix. "
+                "It was not found in a DataLoader that can be steered, or as the `eval_labels` of `assignment`."
+            )
         maker.configs.assign(self._assignment, message, context)
         steering = term = None
         with ExitStack() as stack:

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import cast
 
 from flwr.app import Context, Message
 from flwr.serverapp import Grid
@@ -26,6 +27,8 @@ from tracekit_flower.apps.stock import Stock, make_stock, separate
 from tracekit_flower.apps.survey import Stocks, Survey, place
 from tracekit_flower.engines import internals
 from tracekit_flower.engines.grids import GridWrapper
+from tracekit_flower.replaying.participation import Participation
+from tracekit_flower.replaying.sampling import planned_sampling
 
 log = logging.getLogger("tracekit")
 NO_LOADER = "its client trains without a PyTorch DataLoader, and does not pass its labels to `assignment`"
@@ -44,7 +47,7 @@ def discover(project: Project, mirror: Mirror, configs: Configs) -> Survey:
     first = scout.rehearsal
     if isinstance(problem := first.found.get("train", NO_LOADER), str):
         return Survey(problem=problem)
-    cues = [cue for cue in scout.cues.values() if not isinstance(first.found.get(cue.phase, ""), str)]
+    cues = [cue for cue in scout.cues.values() if cue.phase in first.fruitful]
     reader = LabelReader(str(configs.additions(0).get("tracekit-label-key") or first.session.label_key or "") or None)
     places: dict[str, Stocks] = {}
     for client, name in enumerate(configs.ids):
@@ -90,6 +93,11 @@ class _Scout:
             scratch.remove()
         if self._failure:
             raise self._failure
+        if "train" in self.rehearsal.fruitful and "evaluate" not in self.cues:
+            # This server may evaluate only in later rounds. The guess costs nothing if the client cannot use it.
+            with suppress(Exception):
+                self.rehearsal.repeat([cue := self.cues["train"].for_evaluation()])
+                self.cues["evaluate"] = cue
 
     def stop_before(self, messages: Sequence[Message]) -> None:
         again = "train" in self.cues and any(work_of(message) == "train" for message in messages)
@@ -98,7 +106,8 @@ class _Scout:
 
     def _serve(self, grid: Grid, scratch: Mirror) -> None:
         config = replace(self._configs, rounds=1).run_config()
-        run_server(Session(self._project, scratch), _Stopping(grid, self), config, 1, DATA_SEED, rehearsal=True)
+        with planned_sampling(cast(Participation, _Anyone(sorted(grid.get_node_ids())))):
+            run_server(Session(self._project, scratch), _Stopping(grid, self), config, 1, DATA_SEED, rehearsal=True)
 
     def _client(self) -> Handler:
         return Handler(self._handle)
@@ -124,6 +133,19 @@ class _Scout:
         with self._others.active(), seeded(DATA_SEED), unpartitioned():
             reply: Message = self._others.load("clientapp")(message, self._configs.context(context, 0, alone=True))
         return reply
+
+
+@dataclass
+class _Anyone:
+    """Takes the place of a plan's participation, so that no strategy waits for more nodes than there are."""
+
+    nodes: list[int]
+
+    def pick(self, size: int, asked_for: object) -> list[int]:
+        return self.nodes[: max(size, 1)]
+
+    def check(self) -> None:
+        """Nothing is planned, so nothing can be amiss."""
 
 
 class _Stopping(GridWrapper):

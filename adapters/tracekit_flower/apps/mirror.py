@@ -78,7 +78,7 @@ class Mirror:
 
     def _fill(self) -> None:
         wanted = []
-        for entry in files_of(self.app):
+        for entry in list(files_of(self.app)):
             here = self.folder / entry.relative_to(self.app)
             if entry.is_symlink() and not (entry.suffix == ".py" and entry.is_file()):
                 target = Path(os.path.realpath(entry))

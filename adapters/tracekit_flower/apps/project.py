@@ -50,10 +50,12 @@ def read_project(path: PathLike) -> Project:
         raise TracekitError(f"{path} {problem}. --app takes the folder of a Flower app, as `flwr run` does.")
     document = read_toml(file)
     components: dict[Component, str] = {name: _reference(document, name, file) for name in ("serverapp", "clientapp")}
-    roots = (".", "src") if (folder / "src").is_dir() else (".",)
+    packages = {re.split(r"[.:]", value)[0] for value in components.values()}
+    in_src = any((folder / "src" / f"{name}{ending}").exists() for name in packages for ending in ("", ".py"))
+    roots = (".", "src") if in_src else (".",)
     entries = [entry for root in roots for entry in (folder / root).iterdir()]
     modules = {entry.stem for entry in entries if entry.suffix == ".py" or (entry / "__init__.py").is_file()}
-    modules |= {re.split(r"[.:]", value)[0] for value in components.values()} & {entry.name for entry in entries}
+    modules |= packages & {entry.name for entry in entries}
     sources = {
         file: file.read_text("utf-8", "replace") for file in files_of(folder) if file.suffix == ".py" and file.is_file()
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from flwr.app import Context, Message
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from tracekit.schema import Phase
@@ -41,6 +41,14 @@ class Cue:
     message: internals.Packed
     state: internals.Records
 
+    def for_evaluation(self) -> "Cue":
+        message = internals.unpack(self.message)
+        message.metadata.message_type = "evaluate"
+        message.content = RecordDict(
+            {name.replace("fitins.", "evaluateins."): it for name, it in message.content.items()}
+        )
+        return Cue("evaluate", internals.pack(message), self.state)
+
 
 class Handler(ClientApp):
     """A ClientApp that is one function."""
@@ -60,20 +68,20 @@ class Rehearsal:
         self.session, self._configs, self._client, self._alone = session, configs, client, alone
         self.found: dict[Phase, Source | Stock | str] = {}
         """For each role: a loader's data, the labels given to `assignment`, or why the loader cannot be steered."""
+        self.fruitful: set[Phase] = set()
+        """The phases whose calls found something."""
         self._phase: Phase = "train"
         self._partitioned: dict[Phase, Stock] = {}
 
     def repeat(self, cues: list[Cue]) -> "Rehearsal":
         for cue in cues:
-            context = Context(
-                internals.RUN_ID, cue.message.metadata["_dst_node_id"], {}, internals.unpack_records(cue.state), {}
-            )
-            self.play(cue.phase, internals.unpack(cue.message), context)
+            message, state = internals.unpack(cue.message), internals.unpack_records(cue.state)
+            self.play(cue.phase, message, Context(internals.RUN_ID, message.metadata.dst_node_id, {}, state, {}))
         return self
 
     def play(self, phase: Phase, message: Message, context: Context) -> Message | None:
         """The reply, or None if the call was stopped because the data was found."""
-        self._phase, reply, finder = phase, None, None
+        self._phase, reply, finder, before = phase, None, None, dict(self.found)
         context = self._configs.context(context, self._client, self._alone)
         with self.session.active(), seeded(DATA_SEED), ExitStack() as stack:
             if self._loaders is not None:
@@ -93,6 +101,8 @@ class Rehearsal:
         for role, stock in self._partitioned.items():
             if reply is not None and isinstance(self.found.get(role, ""), str):
                 self.found[role] = stock
+        if any(it is not before.get(role) and not isinstance(it, str) for role, it in self.found.items()):
+            self.fruitful.add(phase)
         return reply
 
     def settings(self) -> None:

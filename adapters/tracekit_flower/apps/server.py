@@ -2,13 +2,17 @@
 
 import copy
 import inspect
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 from flwr.app import Context, Message, RecordDict
+from flwr.common import GetParametersIns, Parameters
 from flwr.server import Server
 from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import Grid
@@ -25,6 +29,8 @@ from tracekit_flower.engines.grids import GridWrapper
 from tracekit_flower.overrides import Config
 from tracekit_flower.replaying.strategies import StrategyChoice
 
+PATIENCE_SECONDS, _POLLS = 10.0, 5
+
 
 def run_server(
     session: Session,
@@ -37,21 +43,21 @@ def run_server(
     rehearsal: bool = False,
 ) -> bool:
     """Whether the app used one of Flower's loops. In a loop of its own, only its config can set the rounds."""
-    loops = _Loops(rounds, choice, len(list(grid.get_node_ids())) if rehearsal else None)
+    loops = _Loops(rounds, choice, rehearsal)
     context = Context(grid.run.run_id, internals.SERVER_NODE, {}, RecordDict(), config)
     with session.active(), explained("The app's server failed.", session.mirror):
         with seeded(seed):
             app = session.load("serverapp")
         with seeded(seed), loops.hooked():
-            app(_Checked(grid, loops) if choice else grid, context)
+            app(_Checked(grid, loops), context)
     return loops.entered
 
 
 class _Loops:
     """Flower's three ways to run a strategy: `Strategy.start`, the legacy `Server`, and the legacy workflow."""
 
-    def __init__(self, rounds: int, choice: StrategyChoice | None, rehearsed_nodes: int | None) -> None:
-        self.rounds, self.choice, self._rehearsed_nodes = rounds, choice, rehearsed_nodes
+    def __init__(self, rounds: int, choice: StrategyChoice | None, rehearsal: bool) -> None:
+        self.rounds, self.choice, self._rehearsal = rounds, choice, rehearsal
         self.entered = False
 
     @contextmanager
@@ -62,12 +68,12 @@ class _Loops:
         def our_start(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
             strategy = self._strategy(given.pop("self"), legacy=False)
-            if self._rehearsed_nodes:
+            if self._rehearsal:
                 given["evaluate_fn"] = None
             return start(strategy, **{**given, "num_rounds": self.rounds})
 
         def our_fit(server: Server, num_rounds: int, timeout: float | None) -> Any:
-            server.strategy = self._strategy(server.strategy, True, lambda: server._get_initial_parameters(0, timeout))
+            server.strategy = self._strategy(server.strategy, True, partial(_clients_model, server, timeout))
             return fit(server, self.rounds, timeout)
 
         def our_workflow(flow: DefaultWorkflow, grid: Grid, context: Any) -> None:
@@ -85,22 +91,38 @@ class _Loops:
     def _strategy(self, own: Any, legacy: bool, parameters: Any = None) -> Any:
         self.entered = True
         strategy = swapped(own, self.choice, legacy, parameters) if self.choice else own
-        if nodes := self._rehearsed_nodes:
-            for part in (strategy, getattr(strategy, "strategy", strategy)):
-                minimums = {name: value for name, value in vars(part).items() if name.startswith("min_")}
-                vars(part).update({name: min(value, nodes) for name, value in minimums.items() if type(value) is int})
-            if legacy:
-                strategy = copy.copy(strategy)
-                strategy.evaluate = lambda *args, **kwargs: None
+        if self._rehearsal and legacy:
+            strategy = copy.copy(strategy)
+            strategy.evaluate = lambda *args, **kwargs: None
         return strategy
 
 
+def _clients_model(server: Server, timeout: float | None) -> Parameters:
+    """What the legacy server would fetch later, but some strategies must have from the start."""
+    [client] = server.client_manager().sample(1)
+    return client.get_parameters(GetParametersIns({}), timeout, 0).parameters
+
+
 class _Checked(GridWrapper):
-    """Stops a server that starts to train outside Flower's loops, where no strategy can be swapped."""
+    """Stops a server's own loop if it would wait for ever, or if its strategy was to be swapped."""
 
     def __init__(self, inner: Grid, loops: _Loops) -> None:
         super().__init__(inner)
         self._loops = loops
+        self._polls, self._since = 0, time.monotonic()
+
+    def get_node_ids(self) -> Iterable[int]:
+        nodes = list(self.inner.get_node_ids())
+        if sys._getframe(1).f_globals["__name__"].startswith("flwr."):  # The legacy layer asks all the time.
+            return nodes
+        self._since = self._since if self._polls else time.monotonic()
+        self._polls += 1
+        if not self._loops.entered and self._polls > _POLLS and time.monotonic() - self._since > PATIENCE_SECONDS:
+            raise ReplayError(
+                f"The app's server keeps waiting for nodes, but all {len(nodes):,} of the fleet are there. "
+                "Lower its minimum with --run-config, or draw a larger fleet with --clients."
+            )
+        return nodes
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self.inner.push_messages(self._checked(messages))
@@ -109,8 +131,8 @@ class _Checked(GridWrapper):
         return self.inner.send_and_receive(self._checked(messages), timeout=timeout)
 
     def _checked(self, messages: Iterable[Message]) -> list[Message]:
-        messages = list(messages)
-        if not self._loops.entered and any(work_of(message) == "train" for message in messages):
+        messages, self._polls = list(messages), 0
+        if self._loops.choice and not self._loops.entered and any(work_of(message) == "train" for message in messages):
             raise ReplayError(
                 f"--strategy {self._loops.choice} cannot be applied: the app's server runs a loop of its own, which "
                 "would be lost. Change the strategy in the app's code instead, or leave out --strategy."

@@ -107,11 +107,12 @@ class Dealer:
 
     def __init__(self, stock: Stock, classes: Mapping[str, str], totals: Mapping[str, int], seed: int) -> None:
         self._rows = stock.rows
-        names = [""] if stock.labels is None else [classes[label] for label in stock.labels]
-        self._pool = SamplePool(stock.codes[stock.rows].astype(np.int64), names, seed)
+        labels = stock.labels if classes else None
+        names = [""] if labels is None else [classes[label] for label in labels]
+        self._pool = SamplePool(stock.codes[stock.rows].astype(np.int64) * (labels is not None), names, seed)
         # Without classes, the plan's classes are laid end to end over the one that there is.
         starts = np.cumsum([0, *totals.values()]).tolist()
-        self._starts = dict(zip(totals, starts, strict=False)) if stock.labels is None else None
+        self._starts = dict(zip(totals, starts, strict=False)) if labels is None else None
 
     def indices(self, share: Share) -> NDArray[np.int64]:
         if self._starts is None:

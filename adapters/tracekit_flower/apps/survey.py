@@ -38,7 +38,8 @@ class Survey:
         return bool(self.stocks) and all(stocks["train"].labels is not None for stocks in self.distinct())
 
     def names(self) -> dict[str, str]:
-        return class_names(stock for stocks in self.distinct() for stock in stocks.values())
+        """Class names by label. Empty unless all the training data has classes."""
+        return class_names(stock for stocks in self.distinct() for stock in stocks.values()) if self.labelled() else {}
 
     def classes(self, role: Phase) -> dict[str, int]:
         """Samples by class name, over all the places."""

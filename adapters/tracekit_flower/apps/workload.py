@@ -15,6 +15,7 @@ from tracekit.files import PathLike
 from tracekit.planning import Plan
 from tracekit.planning.plans import PHASES
 from tracekit.wording import counted
+from tracekit_flower import engines
 from tracekit_flower.apps.advice import advise
 from tracekit_flower.apps.client import ClientMaker
 from tracekit_flower.apps.configs import make_configs
@@ -79,8 +80,6 @@ class AppWorkload:
         self.rounds = ROUNDS.value(config)
         self.batch_size, self.epochs = self._configs.batch_size.value(config), self._configs.epochs.value(config)
         self.ship = (project.folder,)
-        self.libraries = tuple(sorted(project.libraries & {"torch", "flwr_datasets"}))
-        """Slow imports that the workers will need."""
 
     @cached_property
     def _mirror(self) -> Mirror:
@@ -88,6 +87,8 @@ class AppWorkload:
 
     @cached_property
     def _survey(self) -> Survey:
+        if "torch" in self._project.libraries:  # The workers then import it while this process does.
+            engines.warm_up("torch", "torch._dynamo")
         survey = discover(self._project, self._mirror, self._configs)
         if survey.stocks:
             sizes = [sum(len(stocks[role].rows) for stocks in survey.distinct() if role in stocks) for role in PHASES]

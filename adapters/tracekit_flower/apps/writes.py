@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -56,9 +56,8 @@ def copy_on_write(top: Path) -> Iterator[None]:
         return saving
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(builtins, "open", guarded_open))
-        stack.enter_context(patch.object(io, "open", guarded_open))
-        stack.enter_context(patch.object(os, "open", guarded_descriptor))
+        stack.enter_context(_opening_with(guarded_open))
+        stack.enter_context(patch.object(os, "open", partial(guarded_descriptor)))
         if torch := sys.modules.get("torch"):
             stack.enter_context(patch.object(torch, "save", guarded_save(torch.save)))
         yield
@@ -79,5 +78,13 @@ def no_appending(folder: Path) -> Iterator[None]:
                 file = os.devnull
         return open_file(file, mode, *args, **kwargs)
 
-    with patch.object(builtins, "open", dropping_open), patch.object(io, "open", dropping_open):
+    with _opening_with(dropping_open):
+        yield
+
+
+@contextmanager
+def _opening_with(function: Callable[..., Any]) -> Iterator[None]:
+    # Like the built-in, a partial does not become a method when a library stores it on a class.
+    opener = wraps(function)(partial(function))
+    with patch.object(builtins, "open", opener), patch.object(io, "open", opener):
         yield

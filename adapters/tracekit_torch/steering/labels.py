@@ -11,14 +11,14 @@ from torch.utils.data import TensorDataset
 from tracekit_torch.steering.datasets import LABEL_NAMES, Rows, is_table, unwrap
 from tracekit_torch.steering.finding import Source
 
-LabelsOf = Callable[[Any], NDArray[Any] | None]
+LabelsOf = Callable[[Any, int], NDArray[Any] | None]
 _BATCH = 64
 
 
 def read_labels(source: Source, labels_of: LabelsOf) -> tuple[NDArray[Any] | None, Sequence[str]]:
     """The labels as training sees them (None if the samples have none), and the classes' names if there are any.
 
-    `labels_of` finds the labels in a batch. A stored column is believed once real batches agree with it.
+    `labels_of` finds the labels in a batch of a given size. A stored column is believed once real batches agree with it.
     """
     size = len(source.dataset)
     spots = np.random.default_rng(0).permutation(size)[: 2 * _BATCH]
@@ -73,7 +73,7 @@ def _scan(source: Source, indices: Rows, labels_of: LabelsOf) -> NDArray[Any] | 
     found = []
     for start in range(0, len(indices), _BATCH):
         samples = [source.dataset[index] for index in indices[start : start + _BATCH].tolist()]
-        labels = labels_of(source.collate(samples))
+        labels = labels_of(source.collate(samples), len(samples))
         if labels is None or len(labels) != len(samples):
             return None
         found.append(labels)
