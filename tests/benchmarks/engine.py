@@ -66,9 +66,8 @@ def server(clients, results, grid, context=None):
     for model, (shapes, _) in MODELS.items():
         strategy = Timed(clients, results, model)
         arrays = ArrayRecord([np.ones(shape, np.float32) for shape in shapes])
-        strategy.start(
-            grid, arrays, 1 + ROUNDS[clients] if model == "tiny" else ROUNDS[clients], evaluate_fn=strategy.mark
-        )
+        rounds = ROUNDS[clients] + (model == "tiny")  # The very first round is timed apart.
+        strategy.start(grid, arrays, rounds, evaluate_fn=strategy.mark)
 
 
 def play(side, clients, results):

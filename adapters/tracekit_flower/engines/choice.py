@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from tracekit.errors import TracekitError
 from tracekit_flower.engines.notes import flower_log_level, quiet_flower
+from tracekit_flower.engines.processes import usable_cores
 
 T = TypeVar("T")
 # Imported on demand: the local engine should not wait for what the others need.
@@ -49,6 +50,8 @@ def run(
         raise TracekitError("A run needs at least one client, and this one has none.")
     if workers is not None and workers < 1:
         raise TracekitError(f"--workers must be at least 1, not {workers}.")
+    if workers is not None and ray_address is None and min(workers, nodes) > (most := max(256, usable_cores())):
+        raise TracekitError(f"--workers can be at most {most} here, not {workers:,}: each one is a process.")
     if ray_address is not None and name != "flower":
         raise TracekitError(f"The {name} engine does not use Ray. Add --engine flower, or leave out --ray-address.")
     options = {"local": (workers,), "flower": (workers, ray_address, ship)}.get(name, ())

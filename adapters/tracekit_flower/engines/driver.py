@@ -10,6 +10,7 @@ import traceback
 from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
@@ -114,7 +115,7 @@ def _simulate(briefing: Briefing, at_once: int | None, line: Line) -> None:
     def main(grid: Grid, context: Context) -> None:
         _relay(grid, briefing.nodes, at_once or sys.maxsize, line)
 
-    resources = {"client_resources": {"num_cpus": 1, "num_gpus": 0.0}}
+    resources: Any = {"client_resources": {"num_cpus": 1, "num_gpus": 0.0}}
     run_simulation(app, RelayApp(briefing), briefing.nodes, backend_config=resources)
 
 

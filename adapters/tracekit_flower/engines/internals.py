@@ -125,14 +125,15 @@ def unpack(packed: Packed) -> Message:
 
 def pack_records(content: RecordDict, seen: dict[int, Any] | None = None) -> Records:
     seen = {} if seen is None else seen
-    records = []
+    records: Records = []
     for name, record in content.items():
         if id(record) not in seen:
             if isinstance(record, ArrayRecord):
                 seen[id(record)] = 0, {key: (a.dtype, a.shape, a.stype, a.data) for key, a in record.items()}
             else:
                 seen[id(record)] = 1 if isinstance(record, ConfigRecord) else 2, _copy(record)
-        records.append((name, *seen[id(record)]))
+        kind, values = seen[id(record)]
+        records.append((name, kind, values))
     return records
 
 

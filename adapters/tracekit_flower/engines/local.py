@@ -29,7 +29,7 @@ def run(server: Callable[[Grid], T], client: Callable[[], ClientApp], nodes: int
         grid = kind(client, nodes, size)
         try:
             grid.open()
-            return server(grid)
+            return grid.serve(server)
         finally:
             grid.close()
 

@@ -1,12 +1,14 @@
 """The server's end of a Grid of our own: messages go in as jobs, and replies come out in the order asked for."""
 
 import math
+import signal
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -14,6 +16,8 @@ from flwr.serverapp import Grid
 from tracekit.errors import ReplayError
 from tracekit_flower.engines import internals
 from tracekit_flower.engines.internals import Packed
+
+T = TypeVar("T")
 
 # Callers of `pull_messages` sleep between tries. Waiting a moment here saves them that when clients are quick.
 _PULL_SECONDS = 0.02
@@ -52,6 +56,25 @@ class Mailbox(Grid):
 
     def cost(self, message: Message) -> float:
         return 1.0
+
+    def serve(self, server: Callable[[Grid], T]) -> T:
+        """Call `server`. Ctrl-C also frees its other threads, which Flower's legacy layer waits for before it stops."""
+        before = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(before):
+            return server(self)
+
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            try:
+                before(number, frame)
+            except KeyboardInterrupt:
+                self.stop(KeyboardInterrupt())
+                raise
+
+        signal.signal(signal.SIGINT, interrupt)
+        try:
+            return server(self)
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     def stop(self, cause: BaseException | None = None) -> None:
         """Raise `cause` in every thread that waits for a reply, now or later."""
@@ -93,7 +116,10 @@ class Mailbox(Grid):
         with self.lock:
             jobs = {key: self._jobs[key] for key in asked if key in self._jobs}
             self._wait(jobs.values(), time.time() + _PULL_SECONDS)
-            return [job.reply for key, job in jobs.items() if job.reply is not None and self._jobs.pop(key, None)]
+            replies = {key: job.reply for key, job in jobs.items() if job.reply is not None and key in self._jobs}
+            for key in replies:
+                del self._jobs[key]
+            return list(replies.values())
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         deadline = math.inf if timeout is None else time.time() + timeout

@@ -31,7 +31,7 @@ class _Nursery:
         variables = {**environment(), **ONE_THREAD, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         with theirs:
             command = [sys.executable, "-P", "-c", f"from {__name__} import main; main({theirs.fileno()})"]
-            self.process = self.group.start(command, env=variables, pass_fds=[theirs.fileno()])
+            self.process = self.group.start(command, cwd="/", env=variables, pass_fds=[theirs.fileno()])
 
     def close(self) -> None:
         self.socket.close()
@@ -69,7 +69,10 @@ def _request(modules: Iterable[str], group: int | None, descriptors: list[int]) 
             _running.pop().close()
         if not _running:
             _running.append(_Nursery())
-        socket.send_fds(_running[0].socket, [request], descriptors)
+        if descriptors:
+            socket.send_fds(_running[0].socket, [request], descriptors)
+        else:
+            _running[0].socket.sendall(request)
 
 
 @atexit.register

@@ -53,7 +53,7 @@ def run(
             with internals.server_identity():
                 grid = _BridgeGrid(nodes, worker.line, log)
                 try:
-                    return server(grid)
+                    return grid.serve(server)
                 finally:
                     grid.stop()
                     worker.hang_up()

@@ -30,7 +30,7 @@ from tracekit_flower.engines.processes import free_address
 from tracekit_flower.engines.workers import Worker
 
 T = TypeVar("T")
-MOST_NODES = 200  # Each takes a process, four descriptors here, and a few threads.
+MOST_NODES = 200  # Each takes a process, three descriptors here, and a few threads.
 _OK = Status(Code.OK, "")
 _DIED = "A client's process died while it was starting. If memory ran out, deploy fewer clients."
 
@@ -61,7 +61,7 @@ class _ServerShim(Server):
             with ExitStack() as stack:
                 grid = _StreamGrid(self._gather(stack))
                 stack.callback(grid.close)
-                result = self.server(grid)
+                result = grid.serve(self.server)
             self.outcome.set_result(result)
         except BaseException as error:  # `start_server` closes its port only if this returns.
             self.outcome.set_exception(error)

@@ -13,12 +13,17 @@ from tests.flower.engines.survivors import descendants, processes
 
 SCRIPT = """
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from tests.flower.engines import apps
 from tracekit_flower import engines
 
 def server(grid):
     try:
-        apps.exchange(grid, apps.ask(2, evaluate="Path('busy').touch()", sleep=600))
+        message = apps.ask(2, evaluate="Path('busy').touch()", sleep=600)
+        if sys.argv[1] == "superlink":
+            apps.exchange(grid, message)
+        with ThreadPoolExecutor() as threads:  # As Flower's legacy layer does.
+            threads.submit(apps.exchange, grid, message).result()
     except KeyboardInterrupt:
         return "interrupted"
 
@@ -64,6 +69,6 @@ def test_stopping_the_caller_leaves_no_process_and_no_noise(engine, how, tmp_pat
             out, err = script.communicate(timeout=120)
         finally:
             script.kill()
-    assert (script.returncode, out, err) == ((0, "interrupted\n", "") if how == signal.SIGINT else (-how, "", ""))
+    assert (script.returncode, out, err) == ((0, "interrupted\n", "") if how == signal.SIGINT else (-how, "", "")), err
     wait_for(lambda: not family & processes().keys(), seconds=30)
     assert not list(scratch.glob("tracekit-*"))

@@ -113,8 +113,18 @@ def test_a_dead_workers_own_children_cause_no_hang_and_end_with_it(tmp_path):
     apps.wait_for(lambda: not running(int(orphan.name)))
 
 
-def test_a_client_may_start_processes_of_its_own():
-    assert value("__import__('multiprocessing').get_context('fork').Pool(1).apply(abs, [-3])") == 3
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_torch_client_has_one_thread_and_may_start_loader_processes(workers):
+    import torch
+
+    def app(message, context):
+        loader = torch.utils.data.DataLoader(range(4), num_workers=workers - 1)
+        told = MetricRecord({"sum": int(sum(loader)), "threads": torch.get_num_threads()})
+        return Message(RecordDict({"seen": told}), reply_to=message)
+
+    threads = torch.get_num_threads()
+    assert run(lambda grid: exchange(grid, ask(2)), lambda: app, workers=workers) == [{"sum": 6, "threads": 1}]
+    assert torch.get_num_threads() == threads
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -229,6 +239,7 @@ def test_legacy_apps_and_secure_aggregation_run_unchanged(secure):
         ("ray", 2, {}, "no engine called 'ray'. Choose from local, flower"),
         ("local", 0, {}, "at least one client"),
         ("local", 2, {"workers": 0}, "--workers must be at least 1"),
+        ("local", 9999, {"workers": 9999}, "--workers can be at most"),
         ("local", 2, {"ray_address": "127.0.0.1:1"}, "Add --engine flower"),
         ("grpc", 3382, {}, "at most 200, and this fleet has 3,382"),
         ("superlink", 3382, {}, "at most 100, and this fleet has 3,382"),
