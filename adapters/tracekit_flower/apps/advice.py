@@ -8,6 +8,11 @@ _DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: 
 
 def advise(factor: str, configs: Configs, survey: Survey) -> str:
     leave = f"Or leave it out with --except {factor}."
+    if factor == "batch-size" and "train" in survey.marks:
+        return (
+            "The app's DataLoader was given the planned batch size, so something changes it afterwards, as Opacus "
+            f"does to even out its batches. {leave}"
+        )
     if factor in ("batch-size", "epochs"):
         keys, usual = (configs.epochs, "local-epochs") if factor == "epochs" else (configs.batch_size, "batch-size")
         name, found = factor.replace("-", "_"), keys.among(configs.defaults) or [keys.named or usual]

@@ -22,6 +22,7 @@ _PROXIMAL = re.compile(r"""["']proximal[-_]mu["']""")
 class Project:
     folder: Path
     name: str
+    """As Flower names a run of it, and so as the recorder does."""
     components: dict[Component, str]
     """Each as `module:attribute`."""
     config: Config
@@ -60,9 +61,11 @@ def read_project(path: PathLike) -> Project:
         file: file.read_text("utf-8", "replace") for file in files_of(folder) if file.suffix == ".py" and file.is_file()
     }
     server, client = (components[name].partition(":")[0].rpartition(".")[2] for name in components)
+    name = _table(document, "project").get("name", folder.name)
+    publisher = _table(document, "tool", "flwr", "app").get("publisher")
     return Project(
         folder=folder,
-        name=str(_table(document, "project").get("name", folder.name)),
+        name=f"{publisher}/{name}" if publisher else str(name),
         components=components,
         config=flatten(_table(document, "tool", "flwr", "app", "config")),
         roots=roots,

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -71,6 +71,7 @@ class Rehearsal:
         self.fruitful: set[Phase] = set()
         """The phases whose calls found something."""
         self._phase: Phase = "train"
+        self._stopped = False
         self._partitioned: dict[Phase, Stock] = {}
 
     def repeat(self, cues: list[Cue]) -> "Rehearsal":
@@ -81,20 +82,18 @@ class Rehearsal:
 
     def play(self, phase: Phase, message: Message, context: Context) -> Message | None:
         """The reply, or None if the call was stopped because the data was found."""
-        self._phase, reply, finder, before = phase, None, None, dict(self.found)
+        self._phase, finder, before = phase, None, dict(self.found)
         context = self._configs.context(context, self._client, self._alone)
         with self.session.active(), seeded(DATA_SEED), ExitStack() as stack:
             if self._loaders is not None:
                 from tracekit_torch.steering.finding import Finder
 
-                finder = Finder(self._loaders, phase, _stop)
+                finder = Finder(self._loaders, phase, self._stop)
                 stack.enter_context(finder.watching())
             for part in (no_appending(self.session.mirror.folder), unpartitioned(), directed_by(self)):
                 stack.enter_context(part)
             app = self.session.load("clientapp")
-            # Recorded, so that what the app declares ends with this call.
-            with suppress(_Enough), seeded(DATA_SEED):
-                reply = probe.record_client(app, announce=False)(message, context)
+            reply = self._until_stopped(app, message, context)
         for role, source in finder.sources().items() if finder else ():
             if not isinstance(self.found.get(role), Stock):
                 self.found[role] = source
@@ -104,6 +103,21 @@ class Rehearsal:
         if any(it is not before.get(role) and not isinstance(it, str) for role, it in self.found.items()):
             self.fruitful.add(phase)
         return reply
+
+    def _until_stopped(self, app: ClientApp, message: Message, context: Context) -> Message | None:
+        self._stopped = False
+        try:
+            with seeded(DATA_SEED):
+                # Recorded, so that what the app declares ends with this call.
+                reply: Message = probe.record_client(app, announce=False)(message, context)
+        except (_Enough, Exception):
+            if not self._stopped:  # Lightning raises an error of its own as it cleans up.
+                raise
+        return None if self._stopped else reply
+
+    def _stop(self) -> None:
+        self._stopped = True
+        raise _Enough
 
     def settings(self) -> None:
         """The app's own."""
@@ -115,7 +129,7 @@ class Rehearsal:
             return {}
         self.found = {**self.found, **stocks, **{r: s for r, s in self.found.items() if isinstance(s, Stock)}}
         if self._phase in offers:
-            _stop()
+            self._stop()
         return {}
 
     @cached_property
@@ -130,7 +144,3 @@ def loaders_of(session: Session) -> "Loaders | None":
     from tracekit_torch.steering.sites import Loaders
 
     return Loaders(session.mirror.folder)
-
-
-def _stop() -> None:
-    raise _Enough

@@ -6,11 +6,14 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unittest.mock import patch
+from weakref import WeakSet
+
+_written: WeakSet[IO[Any]] = WeakSet()
 
 
 @contextmanager
@@ -39,6 +42,8 @@ def copy_on_write(top: Path) -> Iterator[None]:
     def guarded_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if {"w", "a", "+"} & set(mode):
             detach(file, keep="w" not in mode)
+            _written.add(opened := open_file(file, mode, *args, **kwargs))
+            return opened
         return open_file(file, mode, *args, **kwargs)
 
     @wraps(open_descriptor)
@@ -56,11 +61,19 @@ def copy_on_write(top: Path) -> Iterator[None]:
         return saving
 
     with ExitStack() as stack:
+        stack.callback(_flush)
         stack.enter_context(_opening_with(guarded_open))
         stack.enter_context(patch.object(os, "open", partial(guarded_descriptor)))
         if torch := sys.modules.get("torch"):
             stack.enter_context(patch.object(torch, "save", guarded_save(torch.save)))
         yield
+
+
+def _flush() -> None:
+    """Files are collected before the workers end, and an app may keep its log open until then."""
+    for file in list(_written):
+        with suppress(OSError, ValueError):  # It is closed, or the app will meet the error itself.
+            file.flush()
 
 
 @contextmanager

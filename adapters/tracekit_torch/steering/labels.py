@@ -18,7 +18,7 @@ _BATCH = 64
 def read_labels(source: Source, labels_of: LabelsOf) -> tuple[NDArray[Any] | None, Sequence[str]]:
     """The labels as training sees them (None if the samples have none), and the classes' names if there are any.
 
-    `labels_of` finds the labels in a batch of a given size. A stored column is believed once real batches agree with it.
+    `labels_of` finds the labels in a batch of a given size. A stored column counts once real batches agree with it.
     """
     size = len(source.dataset)
     spots = np.random.default_rng(0).permutation(size)[: 2 * _BATCH]

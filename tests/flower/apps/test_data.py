@@ -166,7 +166,7 @@ def test_an_app_that_cannot_split_its_data_for_this_fleet_runs_as_one_partition(
 
 
 def test_a_loader_of_other_data_is_left_alone(tmp_path):
-    public = "    public = DataLoader(TensorDataset(torch.arange(7)), 7, shuffle=True)\n    assert len(public.dataset) == 7\n"
+    public = "    public = DataLoader(range(7), 7, shuffle=True)\n    assert len(public.dataset) == 7\n"
     build(tmp_path / "app", client=edited(CLIENT, "    config = ", f"{public}    config = "))
 
     assert_exact(*replay_app(tmp_path))

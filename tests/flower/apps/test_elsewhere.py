@@ -31,8 +31,9 @@ LIGHTNING = """import lightning
 """
 OPACUS = """from opacus import PrivacyEngine
 
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     private, optimizer, batches = PrivacyEngine().make_private(
-        module=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), data_loader=loader, noise_multiplier=1, max_grad_norm=1
+        module=model, optimizer=optimizer, data_loader=loader, noise_multiplier=1, max_grad_norm=1
     )
     loss = 0.0
     for _ in range(context.run_config["local-epochs"]):
@@ -83,6 +84,7 @@ def test_apps_that_hand_their_loader_to_a_framework_are_steered(tmp_path, loop):
     build(tmp_path / "app", client=edited(CLIENT, PLAIN_LOOP, loop))
     save(FLEET, tmp_path / "fleet.h5")
     command = "replay fleet.h5 --app app -o out.h5 --workers 1 --strategy fedprox:mu=0.1"
+    command += " --except batch-size" * (loop == OPACUS)  # Opacus rounds it.
 
     # In a process of its own, because importing Opacus changes what the recorder reports.
     ended = subprocess.run(

@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import tempfile
 
@@ -81,9 +82,10 @@ def test_two_apps_with_one_package_name_are_replayed_in_one_process(tmp_path, mo
     assert sys.modules["my_app"] is callers
 
 
-def test_data_beside_the_app_resolves_and_the_search_for_it_leaves_no_line_in_the_apps_log(tmp_path):
-    noting = '    print("called", file=open("calls.txt", "a"))\n    loader, _ ='
-    build(tmp_path / "app", client=edited(CLIENT, "    loader, _ =", noting))
+def test_data_beside_the_app_resolves_and_the_search_for_it_leaves_no_line_in_the_apps_log(tmp_path, monkeypatch):
+    client = edited(CLIENT, "    loader, _ =", '    print("called", file=CALLS)\n    loader, _ =')
+    build(tmp_path / "app", client=f'{client}CALLS = open("calls.txt", "a")')
+    monkeypatch.setattr("shutil.move", shutil.copy)  # As between two file systems.
     x, y = points(800)
     np.savez(tmp_path / "beside.npz", x=x, y=y)
 

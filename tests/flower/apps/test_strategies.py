@@ -24,8 +24,8 @@ IN_ORDER = edited(PLAIN_DATA, "shuffle=True", "shuffle=False")
 OWN_TERM = edited(
     edited(CLIENT, 'context.run_config["local-epochs"]', 'context.run_config["local-epochs"], pull'),
     '    loss = run(model, loader, context, "train"',
-    "    start = [p.detach().clone() for p in model.parameters()]\n"
-    '    pull = lambda m: config["proximal-mu"] / 2 * sum((p - q).square().sum() for p, q in zip(m.parameters(), start))\n'
+    "    w0 = [p.detach().clone() for p in model.parameters()]\n"
+    '    pull = lambda m: config["proximal-mu"] / 2 * sum((p - q).pow(2).sum() for p, q in zip(m.parameters(), w0))\n'
     '    loss = run(model, loader, context, "train"',
 )
 SECURE_SERVER = """
@@ -192,7 +192,8 @@ def test_a_server_with_its_own_loop_follows_the_rounds_key_and_cannot_wait_for_e
     while len(grid.get_node_ids()) < context.run_config["least"]:
         time.sleep(0.01)
     for round in range(1, context.run_config["num-server-rounds"] + 1):
-        content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "config": ConfigRecord({"server-round": round})})
+        config = ConfigRecord({"server-round": round})
+        content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "config": config})
         for phase in ("train", "evaluate"):
             grid.send_and_receive([Message(content, node, phase) for node in grid.get_node_ids()])
 """

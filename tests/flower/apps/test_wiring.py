@@ -25,7 +25,8 @@ def log(context, phase, message, x, y, epochs=1):
 """
 DATA = """
 def load_data(context):
-    data, part = np.load("data/points.npz"), slice(context.node_config["partition-id"], None, context.node_config["num-partitions"])
+    data = np.load("data/points.npz")
+    part = slice(context.node_config["partition-id"], None, context.node_config["num-partitions"])
     x, x_test, y, y_test = train_test_split(data["x"][part], data["y"][part])
     work = assignment(context, labels=y, eval_labels=y_test)
     return work, x[work.indices], y[work.indices], x_test[work.eval_indices], y_test[work.eval_indices]
@@ -36,7 +37,8 @@ from tracekit_flower import TracePartitioner
 
 def load_data(context):
     partitioner = TracePartitioner("trace.json")
-    partitioner.dataset = Dataset.from_dict({"x": np.load("data/points.npz")["x"], "label": np.load("data/points.npz")["y"]})
+    data = np.load("data/points.npz")
+    partitioner.dataset = Dataset.from_dict({"x": data["x"], "label": data["y"]})
     own = partitioner.load_partition(context.node_config["partition-id"]).with_format("numpy")[:]
     return assignment(context), own["x"], own["label"], own["x"], own["label"]
 """
