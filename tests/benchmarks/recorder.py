@@ -86,16 +86,34 @@ def server_seconds(nodes, shapes, rounds, decay=0.0):
 
 
 def client_seconds():
-    """One client's round of the thesis's workload in plain PyTorch on one thread, and what recording adds to it."""
+    """One client's round in plain PyTorch on one thread, with augmentation and without, and what recording adds."""
     import torch
+    from PIL import Image
     from torch import nn
     from torch.utils.data import DataLoader, Dataset, TensorDataset
+    from torchvision import transforms
 
     torch.set_num_threads(1)
     labels = torch.arange(SAMPLES) % 10
     convolutions = [nn.Conv2d(3, 6, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
     dense = [nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
     cnn, tiny = nn.Sequential(*convolutions, nn.Flatten(), *dense), nn.Linear(1, 10, bias=False)
+
+    augment = transforms.Compose(
+        [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    )
+
+    class FakePictures(Dataset):
+        """Read as torchvision reads CIFAR-10."""
+
+        def __init__(self, pixels):
+            self.pixels = pixels
+
+        def __len__(self):
+            return SAMPLES
+
+        def __getitem__(self, index):
+            return augment(Image.fromarray(self.pixels[index])), index % 10
 
     class Ready(Dataset):
         inputs = torch.ones(BATCH, 1)
@@ -127,12 +145,14 @@ def client_seconds():
         reply = client(message, context)
         return time.process_time() - began, reply
 
-    real = app(cnn, DataLoader(TensorDataset(torch.rand(SAMPLES, 3, 32, 32), labels), BATCH, shuffle=True))
+    pictures = FakePictures(torch.randint(256, (SAMPLES, 32, 32, 3), dtype=torch.uint8).numpy())
+    real = app(cnn, DataLoader(pictures, BATCH, shuffle=True))
+    bare = app(cnn, DataLoader(TensorDataset(torch.rand(SAMPLES, 3, 32, 32), labels), BATCH, shuffle=True))
     hollow = app(tiny, DataLoader(Ready(), BATCH, collate_fn=lambda batch: batch))
     recorded = record(hollow)
     assert json.loads(timed(recorded)[1].content["tracekit"]["report"])["profile"]["label_counts"]["3"] == SAMPLES // 10
     added = statistics.median(timed(recorded)[0] - timed(hollow)[0] for _ in range(40))
-    return min(timed(real)[0] for _ in range(2)), added
+    return *(min(timed(client)[0] for _ in range(2)) for client in (real, bare)), added
 
 
 def extra_bytes(nodes, arrays):
@@ -151,7 +171,7 @@ def extra_bytes(nodes, arrays):
 
 def main(rounds=10_000):
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    training, client = client_seconds()
+    training, bare, client = client_seconds()
     server = server_seconds(CLIENTS, CNN, 100).mean()
     print(f"The thesis's workload: {CLIENTS} clients, {SAMPLES} samples each, {EPOCHS} epochs, batches of {BATCH}")
     print(f"  one client's training         {training * 1e3:8.1f} ms")
@@ -160,6 +180,7 @@ def main(rounds=10_000):
     print(
         f"  share of a round's work       {(CLIENTS * client + server) / (CLIENTS * training):8.2%}  (aim: under 0.5%)"
     )
+    print(f"  share, with no augmentation   {(CLIENTS * client + server) / (CLIENTS * bare):8.2%}")
     print(f"  share, a core for each client {(client + server) / training:8.2%}")
     print(f"  1,000 clients, tiny model     {server_seconds(1000, [(10,)], 8).mean() * 1e3:8.1f} ms a round")
 

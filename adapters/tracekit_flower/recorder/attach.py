@@ -1,13 +1,14 @@
 """`record`: one line that attaches the right half of the recorder to whatever it is given."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from flwr.app import Context
 from flwr.server import Server
 from flwr.server.strategy import Strategy as LegacyStrategy
+from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
@@ -17,7 +18,7 @@ from tracekit_flower.probe import record_client
 from tracekit_flower.recorder.grid import is_simulated
 from tracekit_flower.recorder.hooks import own_watcher
 from tracekit_flower.recorder.options import Options, recording
-from tracekit_flower.recorder.patches import Shared, intercepted
+from tracekit_flower.recorder.patches import Shared, intercepted, patched
 from tracekit_flower.recorder.proxies import is_simulation, watch_proxies
 from tracekit_flower.recorder.recorder import Recorder
 from tracekit_flower.recorder.watcher import layers, with_argument
@@ -101,9 +102,14 @@ def _attach_to_start(strategy: Any, options: Options) -> None:
 _marked: dict[int, Options] = {}
 
 
+def _options_for(strategy: object) -> Options | None:
+    """The options that `strategy` was recorded with, unless something further out is recording already."""
+    marked = (_marked[id(layer)] for layer in layers(strategy) if id(layer) in _marked)
+    return None if own_watcher() else next(marked, None)
+
+
 def _fit(server: Server, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    options = next((_marked[id(layer)] for layer in layers(server.strategy) if id(layer) in _marked), None)
-    if options is None or own_watcher() is not None:
+    if (options := _options_for(getattr(server, "strategy", None))) is None:
         return method(*arguments, **keywords)
     manager = server.client_manager()
     with recording(options, is_simulation(manager), {}, None) as recorder:
@@ -111,11 +117,25 @@ def _fit(server: Server, method: Callable[..., Any], /, *arguments: Any, **keywo
         return method(*arguments, **keywords)
 
 
-_SERVERS = Shared(lambda: intercepted(Server, {"fit": _fit}))
+@contextmanager
+def _watching_servers() -> Iterator[None]:
+    flowers_workflow = DefaultWorkflow.__call__
+
+    def workflow(self: DefaultWorkflow, grid: Grid, context: Context) -> None:
+        if (options := _options_for(getattr(context, "strategy", None))) is None:
+            return flowers_workflow(self, grid, context)
+        with _on_grid(options, grid, context.run_config) as recorder:
+            return flowers_workflow(self, recorder.grid(grid, roll_call=options.roll_call), context)
+
+    with intercepted(Server, {"fit": _fit}), patched(DefaultWorkflow, "__call__", workflow):
+        yield
+
+
+_SERVERS = Shared(_watching_servers)
 
 
 def _attach_to_servers(strategy: Any, options: Options) -> None:
-    """Record any Server that is given `strategy`, which alone cannot tell when a run ends. The patch goes with it."""
+    """A strategy cannot tell when its run ends, so Servers and workflows are watched for as long as it lives."""
     stack = ExitStack()
     stack.enter_context(_SERVERS.held())
     _marked[id(strategy)] = options

@@ -9,10 +9,9 @@ from tracekit_flower.recorder import profiles, values
 from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
 from tracekit_flower.recorder.ledger import Ledger
 from tracekit_flower.recorder.messages import WEIGHT_KEYS
-from tracekit_flower.recorder.roster import LINGER_SECONDS, Node
+from tracekit_flower.recorder.roster import Node
 from tracekit_flower.recorder.rounds import OpenRound, fill
-
-_FREE_CHECKPOINTS = 4
+from tracekit_flower.recorder.silences import Silences
 
 
 class Book:
@@ -37,7 +36,7 @@ class Book:
         self.keeps_labels = self.keeps_norms = True
         self.has_requests = self.has_successes = self.has_reports = self.has_central_metrics = False
         self._origin, self._offset, self._listed, self._usual_entries = monotonic(), 0, False, 0
-        self._silent: list[tuple[Node, Exchange, float]] = []
+        self._silences = Silences()
         self._latest: Round | None = None
 
     @property
@@ -76,25 +75,17 @@ class Book:
         return self.current
 
     def see(self, nodes: Collection[Node]) -> None:
-        now, silent, self._silent, self._listed = monotonic(), self._silent, [], True
-        self.roster.see(nodes, now)
-        for node, exchange, deadline in silent:
-            if exchange.entry["status"] != "timeout" or exchange.member.alive > exchange.sent or now > deadline:
-                continue
-            if node in self.roster.online:
-                self._silent.append((node, exchange, deadline))
-            else:
-                exchange.entry["status"] = "lost"
-                self._revise(exchange)
+        self.roster.see(nodes, monotonic())
+        self._listed = True
+        for exchange in self._silences.losses(self.roster.online, monotonic()):
+            exchange.entry["status"] = "lost"
+            self._revise(exchange)
 
     def give_up(self, exchange: Exchange) -> None:
-        """The app has stopped waiting. A node that is dropped from the list soon after was dead, and not slow."""
-        now = monotonic()
-        self._silent.append((exchange.member.node, exchange, now + LINGER_SECONDS))
+        """The app has stopped waiting for an answer."""
+        self._silences.add(exchange, monotonic())
         if self.current is not None and exchange.round == self.current.number:
-            self.current.ended = now
-            self.current.waiting.discard(exchange)
-            exchange.model = {}
+            self.current.end_wait(exchange, monotonic())
 
     def look(self) -> None:
         """Ask who is online."""
@@ -144,12 +135,10 @@ class Book:
             exchange.entry.pop("update_norm", None)
         current = self.current
         if current is not None and exchange.round == current.number:
-            current.waiting.discard(exchange)
-            current.ended = current.ended if arrived is None else monotonic()
             if answer.status == "ok" and exchange.model and answer.weight != 0:
                 current.update.add(exchange.model, answer.model, 1.0 if answer.weight is None else answer.weight)
+            current.end_wait(exchange, current.ended if arrived is None else monotonic())
         self._revise(exchange)
-        exchange.model = {}
 
     def _learn(self, exchange: Exchange, answer: Answer) -> None:
         member, phase, report = exchange.member.current, exchange.entry["phase"], answer.report
@@ -171,13 +160,8 @@ class Book:
         """Make sure that a changed entry is stored, even if its round is over."""
         if self.current is not None and exchange.round == self.current.number:
             self.current.unsaved = True
-            return
-        self.ledger.rename()
-        fields, key = self.ledger.get(exchange.round), (exchange.member.current.name, exchange.entry["phase"])
-        for entry in fields["clients"]:
-            if (entry["id"], entry["phase"]) == key and entry["status"] != "ok":
-                entry.update(exchange.entry)
-        self.ledger.put(Round.model_validate(fields))
+        else:
+            self.ledger.revise(exchange)
 
     def add_metrics(self, group: str, given: Mapping[Any, Any], stated: object = None, *, again: bool = False) -> None:
         """Note metrics of the round `stated`, or of the current one. Seen `again`, they only fill in gaps."""
@@ -186,11 +170,7 @@ class Book:
             return
         self.has_central_metrics |= group == "central"
         if number is not None and number + self._offset < self.number:
-            number += self._offset
-            fields = self.ledger.get(number) if number in self.ledger else Round(round=number).model_dump()
-            if not kept.keys() <= fields["metrics"][group].keys():
-                fields["metrics"][group] = kept | fields["metrics"][group]
-                self.ledger.put(Round.model_validate(fields))
+            self.ledger.fill_in(number + self._offset, group, kept)
             return
         current = self.enter(stated)
         known = current.metrics.setdefault(group, {})
@@ -201,14 +181,9 @@ class Book:
     def checkpoint(self) -> None:
         """Store a round that may be finished, in a loop that does not say when one is."""
         current, now = self.current, monotonic()
-        if current is None or not current.unsaved:
-            return
-        # A loop that asks one client at a time would otherwise store the round once for each of them.
-        complete = len(current.entries) == self._usual_entries and current.checkpoints <= 4 * _FREE_CHECKPOINTS
-        if current.checkpoints < _FREE_CHECKPOINTS or complete or now >= current.next_checkpoint:
+        if current is not None and current.is_worth_storing(self._usual_entries, now):
             self._store(current)
-            current.checkpoints += 1
-            current.next_checkpoint = now + 200 * (monotonic() - now)
+            current.was_stored_early(now, monotonic())
 
     def finish(self) -> None:
         """Store the current round, which is over."""
@@ -231,7 +206,7 @@ class Book:
 
     def conclude(self) -> None:
         """The app has come to its end."""
-        if self._silent:
+        if self._silences:
             self.look()
         self.finish()
         self.settle()

@@ -1,12 +1,14 @@
 """A copy of an app that has the recorder attached, and needs nothing but Flower on the nodes."""
 
 import os
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
+from pathspec import GitIgnoreSpec
 
 from tracekit.errors import TracekitError
 from tracekit_flower import probe
@@ -43,7 +45,7 @@ from pkgutil import resolve_name
 try:
     from tracekit_flower.recorder.status import reporting
 except ImportError as error:
-    raise ImportError("The SuperLink's Python needs tracekit, to write the trace. Install fl-tracekit there.") from error
+    raise ImportError("The SuperLink's Python needs fl-tracekit, to write the trace.") from error
 
 app = reporting(resolve_name({reference!r}), **{options!r})
 '''
@@ -64,7 +66,9 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
             )
     if os.path.lexists(app / PACKAGE):
         raise TracekitError(f"{app / PACKAGE} is in the way: the recorder needs that name. Rename it.")
-    _mirror(app, target)
+    rules = (app / ".gitignore").read_bytes() if (app / ".gitignore").is_file() else b""
+    ignored = GitIgnoreSpec.from_lines(os.fsdecode(rules).splitlines())
+    _mirror(app, target, lambda entry: ignored.match_file(f"{entry.relative_to(app)}{'/' * entry.is_dir()}"))
 
     package = target / PACKAGE
     shutil.copytree(Path(probe.__file__).parent, package / "probe", ignore=shutil.ignore_patterns("__pycache__"))
@@ -74,8 +78,10 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
         components[name] = f"{PACKAGE}.{name}:app"
     if isinstance(settings.get("fab-include"), list):
         settings["fab-include"].append(f"{PACKAGE}/**/*.py")
-    ignored = (app / ".gitignore").read_bytes() if (app / ".gitignore").is_file() else b""
-    _replace(target / ".gitignore", ignored + f"\n!/{PACKAGE}/**/*.py\n".encode())
+    # Older releases match these rules against full paths, where a line such as `tmp/` would drop the whole copy.
+    kept = [re.sub(r"[][*?\\ ]", r"\\\g<0>", str(path)) for path in files_in(target)]
+    exceptions = "".join(f"\n!/{path}\n!**/{target.name}/{path}" for path in kept)
+    _replace(target / ".gitignore", rules + os.fsencode(exceptions))
     _replace(target / "pyproject.toml", tomli_w.dumps(project).encode())
 
 
@@ -84,15 +90,15 @@ def _replace(path: Path, content: bytes) -> None:
     path.write_bytes(content)
 
 
-def _mirror(source: Path, target: Path) -> None:
+def _mirror(source: Path, target: Path, is_ignored: Callable[[Path], bool]) -> None:
     target.mkdir(parents=True)
     for entry in source.iterdir():
         if entry.name == "__pycache__" or entry == target.parent:
             continue
-        if entry.is_symlink() or not _is_packed(entry):
+        if entry.is_symlink() or is_ignored(entry) or not _is_packed(entry):
             (target / entry.name).symlink_to(entry)
         elif entry.is_dir():
-            _mirror(entry, target / entry.name)
+            _mirror(entry, target / entry.name, is_ignored)
         else:
             shutil.copyfile(entry, target / entry.name)
 

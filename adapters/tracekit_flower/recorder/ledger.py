@@ -8,10 +8,11 @@ from typing import Any
 
 from tracekit.columns import Table, expect
 from tracekit.encoding import encode
-from tracekit.schema import Round, Run
+from tracekit.schema import Client, Metric, Round, Run
 from tracekit.shapes import shape_of
 from tracekit.storage import Writer
 from tracekit.trace import Trace
+from tracekit_flower.recorder.exchanges import Exchange
 from tracekit_flower.recorder.notes import Notes
 from tracekit_flower.recorder.roster import Roster
 from tracekit_flower.recorder.rounds import distinct
@@ -31,9 +32,6 @@ class Ledger:
         self._dropped: set[str] = set()
         self._retry_at = 0
 
-    def __contains__(self, number: int) -> bool:
-        return number in self._rounds
-
     def get(self, number: int) -> dict[str, Any]:
         """A stored round as plain values."""
         return pickle.loads(self._rounds[number])
@@ -41,6 +39,22 @@ class Ledger:
     def put(self, stored: Round) -> None:
         self._rounds[stored.round] = pickle.dumps(stored.model_dump(exclude_none=True))
         self._backlog[stored.round] = None if self.failure or self.path is None else stored
+
+    def revise(self, exchange: Exchange) -> None:
+        """Put what has since been learnt of an exchange into its stored round."""
+        self.rename()
+        fields, key = self.get(exchange.round), (exchange.member.current.name, exchange.entry["phase"])
+        for entry in fields["clients"]:
+            if (entry["id"], entry["phase"]) == key and entry["status"] != "ok":
+                entry.update(exchange.entry)
+        self.put(Round.model_validate(fields))
+
+    def fill_in(self, number: int, group: str, metrics: dict[str, Metric]) -> None:
+        """Add to an earlier round the metrics that it lacks."""
+        fields = self.get(number) if number in self._rounds else Round(round=number).model_dump()
+        if not metrics.keys() <= fields["metrics"][group].keys():
+            fields["metrics"][group] = metrics | fields["metrics"][group]
+            self.put(Round.model_validate(fields))
 
     def rename(self) -> None:
         """Give stored entries the ids that their clients have turned out to have."""
@@ -90,7 +104,7 @@ class Ledger:
         rounds = encode(shape_of(Round), [self.get(number) for number in sorted(self._rounds)])
         return Trace(self._clients(), expect(rounds, Table), self.run)
 
-    def _clients(self) -> list[Any]:
+    def _clients(self) -> list[Client]:
         return [member.timeline.client(member.name) for member in self.roster.members()]
 
     def _gone(self) -> list[str]:

@@ -124,3 +124,9 @@ def size_of(record: Mapping[str, Any]) -> int:
         for item in value if isinstance(value, list) else (value,):
             size += len(item) if isinstance(item, str | bytes) else 8
     return size
+
+
+def legacy_model(carrier: Any) -> Model:
+    """The model in a legacy instruction or result, under the names that it has on a Grid."""
+    tensors = carrier.parameters.tensors if hasattr(carrier, "parameters") else ()
+    return {str(position): tensor for position, tensor in enumerate(tensors)}

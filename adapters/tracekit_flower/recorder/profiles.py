@@ -141,7 +141,8 @@ def _size(fact: Fact) -> Any:
 
 def _sort(current: Facts, reported: Facts) -> tuple[Facts, Facts]:
     """The reported facts that improve on what is known, and those that contradict it."""
-    better, changed = {}, {}
+    better: Facts = {}
+    changed: Facts = {}
     for name, new in reported.items():
         old = current.get(name)
         if old is None:

@@ -12,9 +12,9 @@ from flwr.server.client_proxy import ClientProxy
 from tracekit.schema import Phase, Status
 from tracekit_flower.probe import REPORT_KEY, id_in_error
 from tracekit_flower.recorder import reports, values
-from tracekit_flower.recorder.exchanges import Answer, Exchange, Model, Request
+from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
 from tracekit_flower.recorder.grid import is_simulated
-from tracekit_flower.recorder.messages import size_of
+from tracekit_flower.recorder.messages import legacy_model, size_of
 from tracekit_flower.recorder.patches import patched
 from tracekit_flower.recorder.recorder import Recorder
 from tracekit_flower.recorder.roster import Node
@@ -92,7 +92,7 @@ def _status(error: Exception, late: bool) -> Status:
 
 
 def _send(recorder: Recorder, proxy: ClientProxy, phase: Phase, ins: Any, number: int | None) -> Exchange:
-    model = _model(ins)
+    model = legacy_model(ins)
     request = Request(_node(proxy), phase, number, sum(map(len, model.values())) + size_of(ins.config), model)
     return recorder.book.send([request])[0]
 
@@ -100,15 +100,10 @@ def _send(recorder: Recorder, proxy: ClientProxy, phase: Phase, ins: Any, number
 def _receive(recorder: Recorder, exchange: Exchange | None, result: Any, arrived: float) -> None:
     report = reports.parse(result.metrics.pop(REPORT_KEY, None))
     if exchange is not None:
-        model, loss = _model(result), {"loss": result.loss} if hasattr(result, "loss") else {}
+        model, loss = legacy_model(result), {"loss": result.loss} if hasattr(result, "loss") else {}
         status: Status = "ok" if result.status.code == Code.OK and not (report and report.failed) else "error"
         size = sum(map(len, model.values())) + size_of(result.metrics)
         metrics = values.metrics({**result.metrics, **loss})
         recorder.book.answer(
             exchange, Answer(status, report, size, values.amount(result.num_examples), metrics, model), arrived
         )
-
-
-def _model(carrier: Any) -> Model:
-    tensors = carrier.parameters.tensors if hasattr(carrier, "parameters") else ()
-    return {str(position): tensor for position, tensor in enumerate(tensors)}

@@ -40,9 +40,10 @@ def parse(sent: object) -> Report | None:
     if not isinstance(fields, dict):
         return None
     name, claims, norm = fields.get("id"), fields.get("profile"), values.number(fields.get("update_norm"))
+    seconds = values.amount(fields.get("seconds"))
     return Report(
         id=values.text(name) if isinstance(name, str) and name else None,
-        seconds=values.amount(fields.get("seconds")),
+        seconds=seconds if seconds is not None and seconds <= values.MAX_COUNT else None,
         steps=values.count(fields.get("steps")),
         update_norm=None if norm is None or norm < 0 else norm,
         failed=fields.get("failed") is True,

@@ -9,6 +9,8 @@ from tracekit_flower.recorder.roster import Member
 from tracekit_flower.recorder.updates import MeanUpdate
 
 Entry = dict[str, Any]
+_FREE_CHECKPOINTS = 4
+_CHECKPOINT_SHARE = 0.005
 
 
 class OpenRound:
@@ -24,7 +26,7 @@ class OpenRound:
         self.model: Model = {}
         self.update = MeanUpdate()
         self.unsaved, self.announced_finished = True, False
-        self.checkpoints, self.next_checkpoint = 0, began
+        self._checkpoints, self._next_checkpoint = 0, began
 
     def send(self, member: Member, request: Request, now: float) -> Exchange:
         """Open an entry. Several messages to one client, as in SecAgg+, add up in one."""
@@ -34,11 +36,30 @@ class OpenRound:
         self.phases.add(request.phase)
         training = request.phase == "train"
         if training:
-            self.model = request.model
+            self.model = request.model or self.model
         exchange = Exchange(member, self.number, now, entry, request.model if training else {})
         self.waiting.add(exchange)
         self.unsaved = True
         return exchange
+
+    def end_wait(self, exchange: Exchange, now: float) -> None:
+        self.waiting.discard(exchange)
+        self.ended, exchange.model = now, {}
+
+    def add_secure_mean(self, mean: Model, clients: int) -> None:
+        """Under secure aggregation replies hold no model, and the strategy is handed their mean for each client."""
+        if not self.update.clients:
+            self.update.add(self.model, mean, 1.0)
+            self.update.clients *= clients
+
+    def is_worth_storing(self, usual_entries: int, now: float) -> bool:
+        """A loop that asks one client at a time must not have the round stored once for each of them."""
+        complete = len(self.entries) == usual_entries and self._checkpoints <= 4 * _FREE_CHECKPOINTS
+        return self.unsaved and (self._checkpoints < _FREE_CHECKPOINTS or complete or now >= self._next_checkpoint)
+
+    def was_stored_early(self, began: float, now: float) -> None:
+        self._checkpoints += 1
+        self._next_checkpoint = began + (now - began) / _CHECKPOINT_SHARE
 
     def is_followed_by(self, members: Iterable[Member], requests: Sequence[Request]) -> bool:
         """Whether requests that name no round start the next one."""

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import Any
 
 from tracekit_flower.recorder import values
 from tracekit_flower.recorder.book import Book
 from tracekit_flower.recorder.guard import Guard
-from tracekit_flower.recorder.messages import WEIGHT_KEYS
+from tracekit_flower.recorder.messages import WEIGHT_KEYS, legacy_model
 
 _RESULT_GROUPS = {
     "train": "train_metrics_clientapp",
@@ -63,6 +64,8 @@ class Watcher:
             return method(*arguments, **keywords)
         stated = _stated(arguments, keywords)
         self.guard(self._before, name, strategy, stated)
+        if name == "aggregate_fit":
+            self.guard(self._see_results, arguments[1] if len(arguments) > 1 else keywords.get("results"))
         self._inside = True
         try:
             result = method(*arguments, **keywords)
@@ -83,6 +86,11 @@ class Watcher:
                 book.steered, self._last_step = True, "legacy"
         elif name in ("evaluate", "evaluate_fn") and stated == 0:
             book.enter(stated)
+
+    def _see_results(self, results: Any) -> None:
+        models = [legacy_model(result) for _, result in results] if isinstance(results, list) else []
+        if self.book.current and models and all(model == models[0] for model in models):
+            self.book.current.add_secure_mean(models[0], len(models))
 
     def _meet(self, strategy: Any) -> None:
         self.saw_strategy, found, ledger = True, layers(strategy), self.book.ledger
@@ -109,6 +117,8 @@ class Watcher:
             book.steered, book.announced = True, False
             evaluating = name == "aggregate_evaluate"
             book.add_metrics("evaluate" if evaluating else "train", _metrics(result, with_loss=evaluating))
+        if book.current and book.current.unsaved:
+            book.current.ended = monotonic()
         last_step = "aggregate_evaluate" if self._last_step == "legacy" else self._last_step
         if name == last_step or (name == "evaluate" and stated == 0):
             book.finish()

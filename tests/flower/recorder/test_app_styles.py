@@ -92,9 +92,9 @@ def with_server_fn(models, attach=lambda strategy: strategy):
     return ServerApp(server_fn=server_fn)
 
 
-def with_workflow(models, fit_workflow=None):
+def with_workflow(models, fit_workflow=None, attach=lambda strategy: strategy):
     def main(grid, context):
-        DefaultWorkflow(fit_workflow)(grid, LegacyContext(context, ServerConfig(2), legacy_strategy(models)))
+        DefaultWorkflow(fit_workflow)(grid, LegacyContext(context, ServerConfig(2), attach(legacy_strategy(models))))
 
     return fleet.server(main)
 
@@ -165,7 +165,8 @@ def test_legacy_metrics_are_kept_without_their_text(path):
 def test_a_strategy_can_be_recorded_in_place_of_its_app(tmp_path):
     fleet.run(with_server_fn([], lambda strategy: record(strategy, tmp_path / "legacy.h5")), record(legacy_client()))
     fleet.run(with_strategy(lambda: record(CallsSuper(), tmp_path / "new.h5"), []), record(fleet.message_client()))
-    for name in ("legacy.h5", "new.h5"):
+    fleet.run(with_workflow([], None, lambda strategy: record(strategy, tmp_path / "flow.h5")), record(legacy_client()))
+    for name in ("legacy.h5", "new.h5", "flow.h5"):
         trace = load(tmp_path / name)
         fleet.assert_true_clients(trace)
         assert trace.run.finished and list(trace.curves["central.mean"].rounds) == [0, 1, 2]
@@ -201,6 +202,7 @@ def test_secure_aggregation_works_and_is_one_entry_without_labels(path):
 
     trace = load(path)
     assert models[0][0] == pytest.approx(np.full(fleet.SHAPES[0], 2 * MEAN_STEP), abs=1e-3)
+    assert trace.rounds[1].update_norm == pytest.approx(3 * MEAN_STEP, abs=1e-3)
     assert sent.count("train") == 4 * 3 * 2
     assert fleet.statuses(trace) == {number: dict.fromkeys("012", "ok") for number in (1, 2)}
     assert [client.batch_size for client in trace.clients] == fleet.BATCH_SIZES

@@ -184,7 +184,8 @@ def test_the_bundle_runs_on_a_node_that_has_only_flower(tmp_path):
     from flwr.cli.build import build
 
     app = make_app(tmp_path / "app", **{"fab-include": ["small.py"]})
-    (app / ".gitignore").write_text("tracekit*\nprobe/")
+    (app / ".gitignore").write_text("tracekit*\nprobe/\nscratch/\nprivate.py")
+    (app / "private.py").touch()
     (app / "data").mkdir()
     (app / "data" / "big.npz").write_text("samples")
     connect(app, {"options": {"num-supernodes": 1}})
@@ -194,6 +195,7 @@ def test_the_bundle_runs_on_a_node_that_has_only_flower(tmp_path):
         patch.chdir(tmp_path)
         build(tmp_path / "scratch" / "app")
     zipfile.ZipFile(next(tmp_path.glob("*.fab"))).extractall(tmp_path / "node")
+    assert not (tmp_path / "node" / "private.py").exists()
 
     script = """if True:
         import importlib.util, sys
