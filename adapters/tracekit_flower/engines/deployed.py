@@ -20,6 +20,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from tracekit.errors import ReplayError
 from tracekit_flower.engines import notes
+from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.relay import RelayApp, RelayGrid
 
 SERVER, CLIENT, REPORTS = "server.pickle", "client.pickle", "reports"
@@ -58,7 +59,8 @@ def _serve(folder: Path, inner: Grid) -> None:
                 server = briefing.load()
                 grid = RelayGrid(inner, briefing.nodes, _POLL_SECONDS, notes.Echo())
                 report("online")
-                result = server(grid)
+                with on_interrupt(grid.stop):
+                    result = server(grid)
             report("result", result)
         except BaseException as error:
             report("error", (_portable(error), traceback.format_exc()))

@@ -13,6 +13,7 @@ from tracekit_flower.engines import internals, notes, workers
 from tracekit_flower.engines.briefing import brief
 from tracekit_flower.engines.hosting import Answers, Host
 from tracekit_flower.engines.internals import Packed, Records
+from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.lines import BROKEN
 from tracekit_flower.engines.mailbox import Job, Mailbox
 from tracekit_flower.engines.processes import usable_cores
@@ -29,7 +30,8 @@ def run(server: Callable[[Grid], T], client: Callable[[], ClientApp], nodes: int
         grid = kind(client, nodes, size)
         try:
             grid.open()
-            return grid.serve(server)
+            with on_interrupt(grid.stop):
+                return server(grid)
         finally:
             grid.close()
 

@@ -1,14 +1,12 @@
 """The server's end of a Grid of our own: messages go in as jobs, and replies come out in the order asked for."""
 
 import math
-import signal
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -16,8 +14,6 @@ from flwr.serverapp import Grid
 from tracekit.errors import ReplayError
 from tracekit_flower.engines import internals
 from tracekit_flower.engines.internals import Packed
-
-T = TypeVar("T")
 
 # Callers of `pull_messages` sleep between tries. Waiting a moment here saves them that when clients are quick.
 _PULL_SECONDS = 0.02
@@ -56,25 +52,6 @@ class Mailbox(Grid):
 
     def cost(self, message: Message) -> float:
         return 1.0
-
-    def serve(self, server: Callable[[Grid], T]) -> T:
-        """Call `server`. Ctrl-C also frees its other threads, which Flower's legacy layer waits for before it stops."""
-        before = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(before):
-            return server(self)
-
-        def interrupt(number: int, frame: FrameType | None) -> None:
-            try:
-                before(number, frame)
-            except KeyboardInterrupt:
-                self.stop(KeyboardInterrupt())
-                raise
-
-        signal.signal(signal.SIGINT, interrupt)
-        try:
-            return server(self)
-        finally:
-            signal.signal(signal.SIGINT, before)
 
     def stop(self, cause: BaseException | None = None) -> None:
         """Raise `cause` in every thread that waits for a reply, now or later."""

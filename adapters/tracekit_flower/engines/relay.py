@@ -73,6 +73,11 @@ class RelayGrid(GridWrapper):
         self._theirs = dict(enumerate(online, start=internals.FIRST_NODE))
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
         self._refused: dict[str, Message] = {}
+        self._stopped: BaseException | None = None
+
+    def stop(self, cause: BaseException) -> None:
+        """Raise `cause` in every thread that asks for replies from now on."""
+        self._stopped = cause
 
     def get_node_ids(self) -> Iterable[int]:
         return sorted(self._ours[node] for node in self.inner.get_node_ids() if node in self._ours)
@@ -98,6 +103,8 @@ class RelayGrid(GridWrapper):
         return [message.metadata.message_id for message in messages]
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        if self._stopped:
+            raise self._stopped
         asked = list(message_ids)
         replies = {key: self._refused.pop(key) for key in asked if key in self._refused}
         awaited = [key for key in asked if key not in replies]

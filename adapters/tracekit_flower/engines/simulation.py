@@ -20,6 +20,7 @@ from flwr.serverapp import Grid
 from tracekit.errors import TracekitError
 from tracekit_flower.engines import driver, internals, notes, shipping
 from tracekit_flower.engines.briefing import brief
+from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.lines import BROKEN, Line
 from tracekit_flower.engines.mailbox import Job, Mailbox
 from tracekit_flower.engines.processes import failure, usable_cores
@@ -53,7 +54,8 @@ def run(
             with internals.server_identity():
                 grid = _BridgeGrid(nodes, worker.line, log)
                 try:
-                    return grid.serve(server)
+                    with on_interrupt(grid.stop):
+                        return server(grid)
                 finally:
                     grid.stop()
                     worker.hang_up()

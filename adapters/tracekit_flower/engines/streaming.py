@@ -24,6 +24,7 @@ from grpc import RpcError
 from tracekit.errors import ReplayError, TracekitError
 from tracekit_flower.engines import internals, notes, nursery, relay
 from tracekit_flower.engines.briefing import Briefing, brief
+from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.lines import BROKEN, Line
 from tracekit_flower.engines.mailbox import Job, Mailbox
 from tracekit_flower.engines.processes import free_address
@@ -61,7 +62,8 @@ class _ServerShim(Server):
             with ExitStack() as stack:
                 grid = _StreamGrid(self._gather(stack))
                 stack.callback(grid.close)
-                result = grid.serve(self.server)
+                with on_interrupt(grid.stop):
+                    result = self.server(grid)
             self.outcome.set_result(result)
         except BaseException as error:  # `start_server` closes its port only if this returns.
             self.outcome.set_exception(error)

@@ -20,8 +20,6 @@ from tracekit_flower import engines
 def server(grid):
     try:
         message = apps.ask(2, evaluate="Path('busy').touch()", sleep=600)
-        if sys.argv[1] == "superlink":
-            apps.exchange(grid, message)
         with ThreadPoolExecutor() as threads:  # As Flower's legacy layer does.
             threads.submit(apps.exchange, grid, message).result()
     except KeyboardInterrupt:
