@@ -4,6 +4,7 @@ import copy
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from flwr.app import Context, Message
 
@@ -52,7 +53,7 @@ class Configs:
         for keys, value in ((self.batch_size, assignment.batch_size), (self.epochs, assignment.epochs)):
             if keys.named:
                 context.run_config.setdefault(keys.named, value)
-            for config in (context.run_config, context.node_config, *message.content.config_records.values()):
+            for config in _configs_of(message, context):
                 keys.set(config, value)
 
 
@@ -72,10 +73,14 @@ def make_configs(
     return Configs(project.config, overrides, nodes, list(ids), partition_ids(ids), *keys)
 
 
+def _configs_of(message: Message, context: Context) -> list[Any]:
+    return [context.run_config, context.node_config, *message.content.config_records.values()]
+
+
 def tell_proximal_mu(mu: float, message: Message, context: Context, reads: bool) -> None:
     """Set μ wherever the app may look for it. If it `reads` μ from the message, then some value must be there."""
     records = message.content.config_records
-    for config in (context.run_config, *records.values()):
+    for config in _configs_of(message, context):
         PROXIMAL_MU.set(config, mu)
     for name, record in records.items() if reads else ():
         if name == "fitins.config" or "server-round" in record:

@@ -12,6 +12,7 @@ from tracekit.files import numbered
 from tracekit.seeds import derive_seed
 from tracekit_flower.apps.project import files_of
 
+PREFIX = "tracekit-app-"
 # A link is replaced by a copy when Python or torch opens it for writing (see writes.py). Other writers, such as C
 # libraries and sub-processes, cannot be caught, so the files that they are likely to write are copied beforehand.
 _WRITTEN_NATIVELY = frozenset(
@@ -112,7 +113,7 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 def _claim(app: Path) -> Path:
     """The same name each time if it is free, because libraries cache what they derive from a file under its path."""
-    first = Path(tempfile.gettempdir()).resolve() / f"tracekit-app-{derive_seed(0, str(app)) % 16**8:08x}"
+    first = Path(tempfile.gettempdir()).resolve() / f"{PREFIX}{derive_seed(0, str(app)) % 16**8:08x}"
     candidates = numbered(first)
     while True:
         with suppress(FileExistsError):

@@ -38,4 +38,5 @@ def _splits_rows(kind: type) -> bool:
 
 
 def _subclasses(kind: type) -> set[type]:
-    return {below for child in kind.__subclasses__() for below in (child, *_subclasses(child))}
+    children: list[type] = kind.__subclasses__()
+    return {below for child in children for below in (child, *_subclasses(child))}

@@ -16,7 +16,7 @@ from flwr.serverapp import ServerApp
 
 from tracekit.errors import TracekitError
 from tracekit_flower.apps import trackers
-from tracekit_flower.apps.mirror import Mirror
+from tracekit_flower.apps.mirror import PREFIX, Mirror
 from tracekit_flower.apps.project import Component, Project
 from tracekit_flower.apps.writes import copy_on_write
 
@@ -28,6 +28,7 @@ class Session:
         self.project, self.mirror = project, mirror
         self._names = project.modules - sys.stdlib_module_names
         self._modules: dict[str, ModuleType] = {}
+        self._others: set[str] = set()
         self._directory = mirror.folder
         self._path = [str(mirror.folder / root) for root in project.roots] + [os.path.abspath(p) for p in sys.path]  # noqa: PTH100
         self._environment = {**os.environ, **trackers.offline_environment(mirror.folder)}
@@ -86,8 +87,7 @@ class Session:
     @contextmanager
     def _own_process(self) -> Iterator[None]:
         path, environment = sys.path[:], dict(os.environ)
-        hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self._names}
-        before = set(sys.modules)
+        hidden = self._take_modules()
         sys.modules.update(self._modules)
         sys.path[:] = self._path
         _change_environment(environment, self._environment)
@@ -98,16 +98,23 @@ class Session:
                 finally:
                     self._directory = self._directory.cwd()
         finally:
-            self._modules = {name: sys.modules.pop(name) for name in sys.modules.keys() - before if self._owns(name)}
+            self._modules = self._take_modules()
             sys.modules.update(hidden)
             self._path, self._environment = sys.path[:], dict(os.environ)
             sys.path[:] = path
             _change_environment(self._environment, environment)
 
+    def _take_modules(self) -> dict[str, ModuleType]:
+        """Take the app's modules, and any that have their names, out of `sys.modules`."""
+        new = sys.modules.keys() - self._others
+        taken = {name: sys.modules.pop(name) for name in new if self._owns(name)}
+        self._others |= new - taken.keys()
+        return taken
+
     def _owns(self, name: str) -> bool:
         fields = getattr(sys.modules[name], "__dict__", {})
         place = fields.get("__file__") or getattr(fields.get("__path__"), "_path", None)
-        return name.partition(".")[0] in self._names or str(self.mirror.top) in str(place)
+        return name.partition(".")[0] in self._names or PREFIX in str(place)
 
 
 def _change_environment(old: Mapping[str, str], new: Mapping[str, str]) -> None:

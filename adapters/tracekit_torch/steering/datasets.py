@@ -66,7 +66,8 @@ class _Part(Subset):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "dataset":
             raise AttributeError(name)
-        value = getattr(self.dataset, name)
-        if name in (*LABEL_NAMES, "data", "samples") and hasattr(value, "__len__") and len(value) == len(self.dataset):
+        whole: Any = self.dataset
+        value = getattr(whole, name)
+        if name in (*LABEL_NAMES, "data", "samples") and hasattr(value, "__len__") and len(value) == len(whole):
             return [value[row] for row in self.indices] if isinstance(value, list | tuple) else value[self.indices]
         return value

@@ -254,3 +254,14 @@ def test_evaluation_is_steered_when_the_server_skips_it_in_the_first_round(tmp_p
     _, files = replay_app(tmp_path)
 
     assert [sorted(counts(entry)) for entry in logged(files, "evaluate")][:2] == [["0", "1"], ["2"]]
+
+
+def test_a_larger_fleet_drawn_from_the_trace_gets_disjoint_samples(tmp_path):
+    build(tmp_path / "app")
+
+    result, files = replay_app(tmp_path, clients=7, rounds=1, fraction=1)
+
+    entries = logged(files, "train")
+    samples = [sample for entry in entries for sample in entry["passes"][0]]
+    assert sorted(entry["partition-id"] for entry in entries) == list(range(7))
+    assert len(set(samples)) == len(samples) == sum(client.volume for client in result.clients)
