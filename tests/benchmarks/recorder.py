@@ -186,9 +186,9 @@ def main(rounds=10_000):
 
     costs = server_seconds(2, [(10,)], rounds, decay=1e-4) * 1e3
     print("A long run whose clients change every round, server half: median and mean ms a round")
-    for name, part in (("rounds 51 to 150", costs[50:150]), (f"the 100 to {rounds:,}", costs[-100:]), ("all", costs)):
+    for name, part in (("the first 500", costs[:500]), (f"the 500 to {rounds:,}", costs[-500:]), ("all", costs)):
         print(f"  {name:29} {np.median(part):8.2f} {part.mean():8.2f}")
-    print(f"  late against early            {np.median(costs[-100:]) / np.median(costs[50:150]):8.2f}  (aim: 1)")
+    print(f"  late against early            {np.median(costs[-500:]) / np.median(costs[:500]):8.2f}  (aim: 1)")
     print(f"  dearest round                 {costs.max():8.0f}")
 
     arrays = model([(250, 1000)] * 4)

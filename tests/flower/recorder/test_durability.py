@@ -46,16 +46,20 @@ def test_200_kills_lose_no_finished_round(tmp_path):
     kill(200, tmp_path)
 
 
-def test_show_and_validate_work_on_a_trace_that_is_being_written(cli, path):
+def test_show_validate_and_replay_work_on_a_trace_that_is_being_written(cli, path):
     outcomes = []
 
     def look(number):
         if number == 3:
-            outcomes.extend([cli("validate", path), cli("show", path)])
+            outcomes.extend(
+                [cli("validate", path), cli("show", path), cli("replay", path, "--dry-run", "-o", "plan.h5")]
+            )
 
     fleet.run(record(app(3, look), path), record(fleet.message_client()))
-    assert [outcome.code for outcome in outcomes] == [0, 0]
+    assert [outcome.code for outcome in outcomes] == [0, 0, 0]
     assert "2 rounds" in outcomes[1].out
+    planned = {client.id: client.label_counts for client in load("plan.h5").clients}
+    assert planned == dict(zip("012", fleet.LABELS, strict=True))
 
 
 def test_an_unwritable_path_is_logged_once_and_training_goes_on(tmp_path, notes):
