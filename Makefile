@@ -18,7 +18,7 @@ demo: .venv/.core
 	$(BIN)/tracekit demo
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow
@@ -58,3 +58,18 @@ $(THESIS)/deployment-%.h5: | .venv/.core
 .PHONY: docs
 docs: .venv/.test
 	$(BIN)/python -m tests.cli.reference
+
+# The Flower tests on the oldest release that is supported. Every other package is borrowed from .venv.
+.PHONY: test-oldest
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
+test-oldest: .venv/.test
+	$(BIN)/python -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet flwr==1.22.0
+	echo "import site; site.addsitedir('$$($(BIN)/python -c "$(SITE)")')" \
+		> "$$(.venv-oldest/bin/python -c "$(SITE)")/zz-borrowed.pth"
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/flower tests/examples
+
+.PHONY: bench
+BENCHMARKS ?= race engine own_app recorder planning commands
+bench: .venv/.all
+	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m tests.benchmarks.$$name || exit; done

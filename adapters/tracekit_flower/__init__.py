@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tracekit_flower.gradient_variance import gradients as gradients
     from tracekit_flower.probe import declare as declare
     from tracekit_flower.recorder import record as record
+    from tracekit_flower.recorder import record_metrics as record_metrics
     from tracekit_flower.replaying.run import deploy as deploy
     from tracekit_flower.replaying.run import replay as replay
     from tracekit_flower.studying import study as study
@@ -22,6 +23,7 @@ _MODULES = {
     "gradients": "gradient_variance",
     "study": "studying",
     "record": "recorder",
+    "record_metrics": "recorder",
     "replay": "replaying.run",
 }
 __getattr__ = exports(__name__, _MODULES)
