@@ -39,7 +39,7 @@ def run(
     ship: Sequence[Path],
 ) -> T:
     if find_spec("ray") is None:
-        raise TracekitError("--engine flower needs Ray. Install it with: pip install 'fl-tracekit[ray]'")
+        raise TracekitError("--engine flower needs Ray. Install it with: pip install 'flwr[simulation]'")
     if address is None:
         workers = min(workers or usable_cores(), nodes)
     briefing = replace(brief(client, nodes), batched=False)
