@@ -118,5 +118,5 @@ def _shown(cell: Any, typed: Any) -> str:
         if value % 1 == 0:
             return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
         # Written with three decimals, it could be taken for a thousands mark.
-        return f"{value:.16e}" if len(repr(value).partition(".")[2]) == 3 else repr(value)
+        return repr(value) + "0" * (abs(value) > 1 and len(repr(value).partition(".")[2]) == 3)
     return _tidied(str(value))

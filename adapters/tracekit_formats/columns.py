@@ -1,5 +1,6 @@
 """A sheet's columns as numbers."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +13,13 @@ from tracekit_formats.sheets import Sheet
 
 Floats = NDArray[np.float64]
 PROFILE_NUMBERS = ("batch_size", "epochs", "volume", "distinct_labels", "eval_volume", "learning_rate", "accumulation")
+_ANNOTATED = re.compile(r"[<>≤≥~≈]\s*[0-9][0-9.,]*|[0-9][0-9.,\s]*(\(.*\)|±.*|\*+)")
 
 
 def holds_text(rows: Sequence[Row], column: int) -> bool:
-    """Whether the column has words, and neither numbers nor formulas."""
+    """Whether the column has words, and no numbers, formulas or figures such as `<5` and `25 (10%)`."""
     texts = [text for text in {row.cells[column] for row in rows} if not is_missing(text)]
-    return bool(texts) and not any(is_number(text) or text.startswith("=") for text in texts)
+    return bool(texts) and not any(is_number(text) or text[0] == "=" or _ANNOTATED.fullmatch(text) for text in texts)
 
 
 def numbers_in(sheet: Sheet, rows: Sequence[Row], columns: Sequence[int], *, counts: bool) -> tuple[Floats, NDArray]:

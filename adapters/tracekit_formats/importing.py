@@ -1,15 +1,19 @@
 """`import_trace`: tells what kind of file it has been given, and hands it to its reader."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from tracekit.checks.findings import BrokenRules
 from tracekit.errors import TracekitError
 from tracekit.files import PathLike
 from tracekit.storage import from_document
 from tracekit.storage.documents import loads
 from tracekit.trace import Trace
+from tracekit.wording import counted
 from tracekit_formats.cells import MOST_BYTES, sheet_rows, text_rows
 from tracekit_formats.curves import read_curves
 from tracekit_formats.fleets import is_thesis_file, read_leaf, read_thesis
@@ -20,6 +24,8 @@ from tracekit_formats.options import Document, Options
 from tracekit_formats.samples import read_samples
 from tracekit_formats.sheets import Sheet, read_sheet
 
+log = logging.getLogger("tracekit")
+_MOST_FINDINGS = 50
 _FOR_TABLES = ("client_column", "label_column", "count_column", "where", "ignore_columns", "decimal")
 
 
@@ -42,13 +48,37 @@ def import_trace(path: PathLike, *more: PathLike, **options: Any) -> Trace:
     for each in paths:
         with _concerning(each):
             traces.append(from_document(_read(each, chosen)))
-    return traces[0] if not more else from_document(merged([trace.to_dict() for trace in traces]))
+    trace = traces[0] if not more else from_document(merged([trace.to_dict() for trace in traces]))
+    # JSON may be an export, which must come back as it is.
+    return (
+        trace
+        if any(len(part.rounds) and each.suffix.lower() == ".json" for each, part in zip(paths, traces, strict=True))
+        else _from_round_1(trace)
+    )
+
+
+def _from_round_1(trace: Trace) -> Trace:
+    """A log in which clients train in round 0 counts from 0. In a trace, round 0 comes before any training."""
+    first = trace.rounds[:1]
+    if not first or first[0].round or not any(entry.phase == "train" for entry in first[0].clients):
+        return trace
+    log.info("Clients train in its round 0, so its rounds are numbered from 1 instead.")
+    document = trace.to_dict()
+    return from_document(document | {"rounds": [each | {"round": each["round"] + 1} for each in document["rounds"]]})
 
 
 @contextmanager
 def _concerning(path: Path) -> Iterator[None]:
     try:
         yield
+    except BrokenRules as error:
+        # `validate` reads only HDF5, so this is the one place where they can all be seen.
+        lines = [str(finding) for finding in error.findings[:_MOST_FINDINGS]]
+        if more := sum(finding.count for finding in error.findings[_MOST_FINDINGS:]):
+            lines.append(f"And {counted(more, 'more finding')}.")
+        raise TracekitError(
+            f"Cannot import {path}: " + "\n  ".join(["it breaks these rules."] * (len(lines) > 1) + lines)
+        ) from None
     except TracekitError as error:
         raise TracekitError(f"Cannot import {path}: {error}") from None
 
@@ -89,7 +119,11 @@ def _json(path: Path, options: Options) -> Document:
         return read_thesis(content, options)
     if options.data is not None:
         raise TracekitError("--data is only for the thesis's client file, and this is not one.")
-    return read_leaf(content) if isinstance(content, dict) and "users" in content else content
+    if isinstance(content, dict) and "users" in content:
+        return read_leaf(content)
+    if isinstance(content, dict) and not get_close_matches("clients", [key.lower() for key in content], 1):
+        raise TracekitError("it has neither the key `clients`, as tracekit's JSON does, nor `users`, as LEAF's does.")
+    return content
 
 
 _READERS: dict[str, Callable[[Path, Options], Document]] = {

@@ -52,7 +52,21 @@ def role_of(title: str) -> str | None:
 
 
 def is_total(name: str) -> bool:
-    return bool(re.fullmatch(rf"(?:grand |column |sub )?(?:{_TOTALS})(?: general| clients)?", folded(name)))
+    """Whether the name can hardly be anything else.
+
+    >>> [is_total(name) for name in ("All sites", "Total (n)", "Europe total", "All Saints")]
+    [True, True, True, False]
+    """
+    plain = rf"(?:grand |column |sub )?(?:{_TOTALS})(?: general| (?:{_HOLDERS})s)?"
+    return bool(re.fullmatch(rf"{plain}|(?:sub ?)?total .*|.* (?:sub)?total", folded(name)))
+
+
+def mentions_total(name: str) -> bool:
+    return bool(re.search(rf"\b(?:{_TOTALS}|pooled|combined|insgesamt)\b", folded(name)))
+
+
+def is_split(title: str) -> bool:
+    return bool(re.fullmatch(r"(?:n |num )?(?:train|test|val|valid|validation|eval)(?:ing)?(?: set)?", folded(title)))
 
 
 def is_statistic(name: str) -> bool:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, zip_longest
 
 from tracekit.errors import TracekitError
 from tracekit.wording import counted, listed
@@ -55,7 +55,9 @@ def read_sheet(rows: Iterator[Row], delimiter: str | None, options: Options) -> 
     filled = _after_gaps(dropwhile(lambda row: not row.cells or row.cells[0].startswith("# "), rows))
     head = list(islice(filled, HEAD))
     start = _header([row for row, _ in head], options)
-    header = head[start][0]
+    if start + 1 < len(head) and _continues(head[start][0], head[start + 1][0]):
+        start += 1
+    header = _completed(head[start][0], head[start - 1][0]) if start else head[0][0]
     body = _body(header, chain(head[start + 1 :], filled))
     # A table that starts further right has empty columns before it. One untitled column may hold ids.
     first = next(place for place, cell in enumerate(header.cells) if cell)
@@ -122,6 +124,20 @@ def _header(head: Sequence[Row], options: Options) -> int:
             "Add a header that starts with `client` and names the other columns."
         )
     return full[0]
+
+
+def _continues(header: Row, below: Row) -> bool:
+    """Whether `below` has the titles of a group of columns, over which the header has one merged cell."""
+    pairs = list(dropwhile(lambda pair: not any(pair), zip_longest(header.cells, below.cells, fillvalue="")))
+    return below.line == header.line + 1 and not pairs[0][1] and any(own and not upper for upper, own in pairs)
+
+
+def _completed(header: Row, above: Row) -> Row:
+    """A title that is merged over two rows, such as `Total` beside a group of labels, stands in the upper one."""
+    if above.line != header.line - 1 or sum(map(bool, above.cells)) < 2:
+        return header
+    pairs = zip_longest(header.cells, above.cells[: max(len(header.cells), _extent(above.cells))], fillvalue="")
+    return Row(header.line, [own or (upper if role_of(upper) not in (None, "label") else "") for own, upper in pairs])
 
 
 def _body(header: Row, rows: Iterable[tuple[Row, bool]]) -> Iterator[Row]:

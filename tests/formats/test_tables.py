@@ -52,6 +52,13 @@ SAVED = {
     "totals row": CLEAN + "Total,,1203,2559\n",
     "unnamed totals row": CLEAN + ",,1203,2559\n",
     "totals row in another language": CLEAN + "Toplam,,1203,2559\n",
+    "totals row with more words": CLEAN + "Total (3 sites),,1203,2559\n",
+    "totals row first": CLEAN.replace("007", "All three,,1203,2559\n007"),
+    "subtotals": CLEAN.replace("south", "North total,,1200,2540\nsouth") + "South total,,3,19\n",
+    "maximum": CLEAN + "Max,32,1200,2500\n",
+    "totals column first": "id,Total cases,bs,cat,dog\n007,1240,32,1200,40\nZürich,2500,16,0,2500\nsouth,22,8,3,19\n",
+    "row numbers": "No.,client,batch_size,cat,dog\n1,007,32,1200,40\n2,Zürich,16,0,2500\n3,south,8,3,19\n",
+    "merged titles": "Site,bs,Kind,,Total\n,,cat,dog,\n007,32,1200,40,1240\nZürich,16,0,2500,2500\nsouth,8,3,19,22\n",
     "totals column": "client,batch_size,cat,dog,Sum\n007,32,1200,40,1240\nZürich,16,0,2500,2500\nsouth,8,3,19,22\n",
     "foreign totals": "id,bs,cat,dog,合計\n007,32,1200,40,1240\nZürich,16,0,2500,2500\nsouth,8,3,19,22\n",
     "other case": CLEAN.replace("client,batch_size", "CLIENT ID,Batch Size"),
@@ -86,6 +93,20 @@ def test_a_table_as_people_save_it_gives_the_clean_trace(read, form):
         ("client,cat,dog\na,0.5,0.5\n", "shares and no total"),
         ("client,cat,dog,total\na,5,3,9\n", "add up to 8, but its total is 9"),
         ("client,cat\na,5\nTotal,6\n", "looks like the totals"),
+        ("client,cat,dog,total\na,25%,75%,100%\nb,50%,50%,100%\n", "'total' is the sum of the shares"),
+        ("client,cat,dog,total\na,0.25,0.75,1\n", "'total' is the sum of the shares"),
+        ("client,cat,dog,total\na,30,68,120\nb,40,63,125\n", "add up to 98, but its total is 120"),
+        ("client,cat,dog,Total cases\na,5,3,9\n", "'Total cases' looks like a total"),
+        ("client,cat,dog,share\na,25,73,2%\n", "'share' has percentages, and 'cat' has none"),
+        ("client,N,S,V\na,90,3,1\n", "under 'N'"),
+        ("client,Y,N\na,10,3\nb,4,10\n", "'Y' could hold counts or labels"),
+        ("client,samples,classes\na,10,3\nb,40,2\n", "distinct_labels"),
+        ("client,train,test\na,10,3\n", "splits, not labels"),
+        ("client,cat,dog\na,<5,30\n", "'<5' is not a number"),
+        ("client,cat,dog\na,1 (25%),3 (75%)\n", "is not a number"),
+        ("client,label,count\na,cat,1\na,Total,2\n", "not the sum"),
+        ("client,label,count\na,cat,1\nAll,cat,2\n", "looks like the totals"),
+        ("epoch,accuracy,loss\n1,0.4,1.5\n", "`round`"),
         ("client,cat\na,5\na,6\n", "'a' stands more than once"),
         ("client,cat,cat\na,5,6\n", "'cat' stands more than once"),
         ("client,cat\na,5,6\n", "has 3 cells"),
@@ -116,6 +137,48 @@ def test_the_options_that_messages_suggest_settle_the_doubt(read):
 def test_rounded_shares_become_counts_with_the_exact_total(read, row):
     (client,) = read(f"Class frequencies:\nclient,a,b,c,Amount\nClient   0,{row},1000\n").clients
     assert (client.id, client.volume, sorted(client.label_counts.values())) == ("Client   0", 1000, [333, 333, 334])
+
+
+@pytest.mark.parametrize(
+    ("text", "volumes"),
+    [
+        ("client,cat,dog\nAnna,10,3\nMax,4,10\n", [13, 14]),
+        ("client,cat,dog\nleft,10,0\nright,0,20\nnone,0,0\nboth,10,20\n", [10, 20, 0, 30]),
+        ("client,cat,dog\nc1,1,2\nc2,2,4\nc3,3,6\nc4,6,12\n", [3, 6, 9, 18]),
+        ("client,cat,dog,owl\nx,1,0,1\ny,0,5,5\nz,0,0,0\n", [2, 10, 0]),
+        ("client,cat,dog\nSt Mary,5,1\nAll Saints,2,2\n", [6, 4]),
+        ("client,label,count\na,ALL,3\na,AML,4\n", [7]),
+    ],
+)
+def test_clients_and_labels_that_only_resemble_summaries_are_kept(read, text, volumes):
+    assert [client.volume for client in read(text).clients] == volumes
+
+
+def test_totals_among_rows_of_counts_are_not_samples(read):
+    text = "client,label,count\na,cat,1\na,dog,2\na,Total,3\nAll,cat,1\nAll,dog,2\nAll,Total,3\n"
+    assert counts(read(text)) == {"a": {"cat": 1, "dog": 2}}
+
+
+def test_columns_that_are_named_like_clients_are_clients(read):
+    found = counts(read(",Site A,Site B\ncat,1,2\ndog,3,0\n"))
+    assert found == {"Site A": {"cat": 1, "dog": 3}, "Site B": {"cat": 2}}
+
+
+def test_a_log_that_trains_in_round_0_is_numbered_from_1(read):
+    trace = read("round,client,seconds\n0,a,1\n1,b,1\n")
+    assert [(each.round, each.clients[0].id) for each in trace.rounds] == [(1, "a"), (2, "b")]
+    assert read("round,client,phase\n0,a,evaluate\n1,a,train\n").rounds[0].round == 0
+
+
+def test_every_mistake_in_json_is_listed(read):
+    with pytest.raises(TracekitError) as refusal:
+        read('{"clients": [{"id": "a", "volume": "x", "bs": 1}, {"id": "b", "volume": []}, {}]}', "fleet.json")
+    places = [line.split()[0] for line in str(refusal.value).splitlines()[1:]]
+    assert places == ["clients[0].bs", "clients[0].volume", "clients[1].volume", "clients[2].id"]
+    with pytest.raises(TracekitError, match=r"(?s)\[minimum\].*\[client-ids\]"):
+        read('{"clients": [{"id": "a", "volume": -1}, {"id": "a"}]}', "fleet.json")
+    with pytest.raises(TracekitError, match=r"^[^\n]*neither the key `clients`[^\n]*$"):
+        read('{"name": "left-pad", "version": "1"}', "package.json")
 
 
 def test_a_row_without_counts_is_unknown_and_not_empty(read):
