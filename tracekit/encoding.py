@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tracekit.checks import limits
-from tracekit.checks.findings import broken, not_a_field, quote
+from tracekit.checks.findings import BrokenRules, Finding, broken, not_a_field, quote
 from tracekit.columns import Choice, Column, Ints, Lists, Maps, Mask, Numbers, Table, Text, expect
 from tracekit.shapes import KIND_NAMES, Shape, kind_of, shape_of, shape_of_values
 
@@ -24,6 +24,7 @@ _TYPES: dict[str, set[type]] = {
     "map": {dict},
     "table": {dict},
 }
+_MOST_FINDINGS = 20
 Where = Callable[[int], str]
 
 
@@ -38,10 +39,7 @@ def encode(shape: Shape, values: Sequence[Any], where: Where = "row {}".format, 
     fitting.update(*(_TYPES[kind] for kind in kinds))
     types = set(map(type, values))
     if not types <= fitting:
-        values = [
-            value if type(value) in fitting else _converted(value, kinds, fitting, where, row)
-            for row, value in enumerate(values)
-        ]
+        values = _all_converted(values, kinds, fitting, where)
     known = None
     if shape.nullable and types <= {NoneType}:
         return blank(shape, len(values))
@@ -56,6 +54,19 @@ def encode(shape: Shape, values: Sequence[Any], where: Where = "row {}".format, 
     if shape.kind == "choice":
         return Choice(len(values), _options(shape, values, where), known=known)
     return _ragged(shape, values, known, where, later)
+
+
+def _all_converted(values: Sequence[Any], kinds: Sequence[str], fitting: set[type], where: Where) -> list[Any]:
+    converted, findings = list(values), list[Finding]()
+    for row, value in enumerate(values):
+        if type(value) not in fitting and len(findings) < _MOST_FINDINGS:
+            try:
+                converted[row] = _converted(value, kinds, fitting, where, row)
+            except BrokenRules as error:
+                findings += error.findings
+    if findings:
+        raise BrokenRules(findings)
+    return converted
 
 
 def _converted(value: Any, kinds: Sequence[str], fitting: set[type], where: Where, row: int) -> Any:
@@ -89,14 +100,21 @@ def _numbers(shape: Shape, values: Sequence[Any], known: Mask | None, where: Whe
 def _table(shape: Shape, rows: Sequence[dict[str, Any]], where: Where, later: bool) -> Table:
     present = dict.fromkeys(chain.from_iterable(rows))
     unknown = [name for name in present if name not in shape.members]
-    if unknown and not later:
-        row = next(row for row, fields in enumerate(rows) if unknown[0] in fields)
-        raise broken("known-fields", _inside(where, unknown[0])(row), not_a_field(unknown[0], shape.members))
-    limits.require("a table", len(unknown), limits.LATER_FIELDS, "fields of a later version")
-    columns = {}
+    columns, findings = {}, []
+    for name in () if later else unknown[:_MOST_FINDINGS]:
+        row = next(row for row, fields in enumerate(rows) if name in fields)
+        findings.append(Finding("known-fields", _inside(where, name)(row), not_a_field(name, shape.members)))
     for name, member in shape.members.items():
         if name in present or member.required:
-            columns[name] = encode(member, [row.get(name, member.default) for row in rows], _inside(where, name), later)
+            try:
+                columns[name] = encode(
+                    member, [row.get(name, member.default) for row in rows], _inside(where, name), later
+                )
+            except BrokenRules as error:
+                findings += error.findings
+    if findings:
+        raise BrokenRules(findings)
+    limits.require("a table", len(unknown), limits.LATER_FIELDS, "fields of a later version")
     for name in unknown:
         values = [row.get(name) for row in rows]
         columns[name] = encode(shape_of_values(values), values, _inside(where, name))

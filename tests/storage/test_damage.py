@@ -186,7 +186,7 @@ def test_no_flipped_byte_of_a_file_without_checksums_crashes_or_hangs():
 
 def test_every_wrong_column_is_listed(tmp_path):
     case = {"clients/volume": [1], "clients/epochs": ["a", "b"], "run/sauce": "x", "rounds/seconds": [1.0]}
-    with pytest.raises(InvalidTraceError, match="3 more findings") as refusal:
+    with pytest.raises(InvalidTraceError, match="And 3 more findings") as refusal:
         load(cases.write(tmp_path / "t.h5", case))
     assert {(finding.rule, finding.place) for finding in refusal.value.findings} == {
         ("lengths", "/clients/volume"),

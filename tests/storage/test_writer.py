@@ -225,7 +225,7 @@ ENTRIES = st.dictionaries(st.sampled_from(list(journal.ENTRY.members)), st.lists
 
 
 @settings(max_examples=80)
-@given(content=st.binary(max_size=8) | (ENTRIES | json_values).map(lambda entry: journal.dumps(entry).encode()))
+@given(content=st.binary(max_size=8) | (ENTRIES | json_values).map(journal.dumps))
 def test_any_line_with_a_right_checksum_is_taken_in_or_refused_in_one_line(killed, content):
     journal_beside(killed).write_bytes(b"%08x %s\n" % (zlib.crc32(content), content))
     try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from tracekit.errors import InvalidTraceError
+from tracekit.wording import counted
 
 FIXES = {
     "hdf5": "Name a trace, or make one from other data with `tracekit import`.",
@@ -78,7 +79,7 @@ class BrokenRules(InvalidTraceError):
 
     def __str__(self) -> str:
         more = sum(finding.count for finding in self.findings) - 1
-        return f"{self.subject}: {self.findings[0]}" + (f" There are {more:,} more findings." if more else "")
+        return f"{self.subject}: {self.findings[0]}" + (f" And {counted(more, 'more finding')}." if more else "")
 
 
 def broken(rule: str, place: str, problem: str) -> BrokenRules:

@@ -12,7 +12,7 @@ from tracekit.files import output_path, write_atomically
 
 
 def command(
-    trace: Path,
+    trace: Annotated[Path, typer.Argument(help="The trace to export.")],
     kind: Annotated[
         str | None,
         typer.Option("--format", metavar="json|csv", help="Default: csv for a .csv or a --table, else json."),
@@ -33,7 +33,8 @@ def command(
 
     JSON and a single table go to standard output unless -o is given.
     """
-    from tracekit.storage import load, to_json
+    from tracekit.storage import load
+    from tracekit.storage.documents import json_bytes
     from tracekit_formats.spreadsheets import export_csv, table_csv
 
     one_file = output is not None and output.suffix.lower() == ".csv"
@@ -48,7 +49,7 @@ def command(
         say(f"Wrote {', '.join(path.name for path in paths)} to {plain(folder)}.")
         return
     path = output and output_path(output, f"{trace.stem}.{kind}", force=force)
-    content = table_csv(load(trace), table) if table else to_json(load(trace)).encode() + b"\n"
+    content = table_csv(load(trace), table) if table else json_bytes(load(trace))
     if path:
         write_atomically(path, content)
         say(f"Wrote {plain(path)}.")

@@ -1,10 +1,15 @@
 """The JSON form of a trace."""
 
+import gc
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+import pydantic_core
 
 from tracekit.checks import limits
 from tracekit.checks.content import checked
@@ -15,9 +20,6 @@ from tracekit.schema import FORMAT_VERSION, Document
 from tracekit.shapes import shape_of
 from tracekit.storage.versions import is_later
 from tracekit.trace import Trace
-from tracekit.wording import spelled
-
-_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 
 
 def to_json(trace: Trace) -> str:
@@ -26,27 +28,43 @@ def to_json(trace: Trace) -> str:
     >>> from_json(to_json(Trace([{"id": "a", "volume": 3}]))).clients[0].volume
     3
     """
+    return json_bytes(trace).decode()
+
+
+def json_bytes(trace: Trace) -> bytes:
+    """`to_json`, as it goes into a file."""
     single = {"format_version": trace.format_version, "run": trace.run_table.read()[0]}
     single |= {name: column.read()[0] for name, column in trace.later.items()}
-    parts = ["{", *(f"\n {dumps(name)}: {dumps(value)}," for name, value in single.items())]
-    parts += ['\n "clients": [', *_lines(trace.client_table, 1024), "\n ],"]
-    parts += ['\n "rounds": [', *_lines(trace.round_table, 8), "\n ]\n}"]
-    limits.require("the JSON", sum(map(len, parts)), limits.JSON_BYTES, "bytes")
-    return "".join(parts)
+    text = io.BytesIO()
+    text.write(b"{")
+    text.writelines(b"\n %b: %b," % (dumps(name), dumps(value)) for name, value in single.items())
+    tables = ((b'\n "clients": [', trace.client_table, 1024), (b'\n ],\n "rounds": [', trace.round_table, 8))
+    with _no_collection():
+        for opening, table, block in tables:
+            text.write(opening)
+            for start in range(0, len(table), block):
+                text.write(b",\n  " if start else b"\n  ")
+                text.write(b",\n  ".join(map(dumps, table.read(start, start + block))))
+                limits.require("the JSON", text.tell(), limits.JSON_BYTES, "bytes")
+    text.write(b"\n ]\n}\n")
+    return text.getvalue()
 
 
-def _lines(table: Table, block: int) -> Iterator[str]:
-    for start in range(0, len(table), block):
-        yield ",\n  " if start else "\n  "
-        yield ",\n  ".join(map(dumps, table.read(start, start + block)))
-
-
-def dumps(value: Any) -> str:
+def dumps(value: Any) -> bytes:
     """Strict JSON on one line, with NaN and the infinities as strings."""
+    return pydantic_core.to_json(value, inf_nan_mode="strings", ensure_ascii=True)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Millions of new dicts make the collector search them over and over, for cycles that JSON cannot have."""
+    enabled = gc.isenabled()
+    gc.disable()
     try:
-        return _STRICT.encode(value)
-    except ValueError:
-        return _STRICT.encode(spelled(value))
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def from_json(text: str | bytes) -> Trace:
@@ -55,6 +73,7 @@ def from_json(text: str | bytes) -> Trace:
     return from_document(loads(text))
 
 
+@_no_collection()
 def from_document(document: Any) -> Trace:
     """The trace in JSON that has been parsed already."""
     if not isinstance(document, dict):
@@ -73,6 +92,7 @@ def from_document(document: Any) -> Trace:
     return checked(Trace(table.table("clients"), table.table("rounds"), table.table("run"), version, extra))
 
 
+@_no_collection()
 def loads(text: str | bytes) -> Any:
     """Parsed JSON, in which no object has a key twice."""
     try:

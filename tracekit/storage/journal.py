@@ -59,7 +59,7 @@ def open_journal(trace: Path, token: str) -> BinaryIO | None:
 
 
 def line_of(entry: Mapping[str, Any]) -> bytes:
-    content = dumps(entry).encode()
+    content = dumps(entry)
     limits.require("the round", len(content), limits.LINE_BYTES - 10, "bytes in the journal")
     return b"%08x %s\n" % (zlib.crc32(content), content)
 
