@@ -4,23 +4,24 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
-from rich.padding import Padding
 from rich.table import Table
+from rich.text import Text
 
 from tracekit.cli.console import out, plain
 
 _LEVELS = "▁▂▃▄▅▆▇█"
+_UNLIMITED = 10_000
 MOST_CURVES = 24
 
 
 def heading(text: str) -> None:
     out.print()
-    out.print(plain(text), style="bold")
+    out.print(plain(text), style="bold", soft_wrap=True)
 
 
 def line(text: str, style: str = "none") -> None:
     """An indented sentence."""
-    out.print(Padding(plain(text), (0, 0, 0, 2), expand=False), style=style)
+    _indented(Text(plain(text), style))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text: Collection[int] = (0,)) -> None:
@@ -33,7 +34,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], text: Collection
             grid.add_column(plain(title), justify="right", no_wrap=True)
     for row in rows:
         grid.add_row(*(plain(cell) for cell in row))
-    out.print(Padding(grid, (0, 0, 0, 2), expand=False))
+    _indented(grid)
+
+
+def _indented(content: Text | Table) -> None:
+    """Print with no spaces at the ends of lines. Only a terminal has a width to wrap at; a file or a pipe has none."""
+    options = out.options.update_width(out.width - 2 if out.is_terminal else _UNLIMITED)
+    for segments in out.render_lines(content, options, pad=False):
+        text = Text.assemble("  ", *((segment.text, segment.style or "") for segment in segments))
+        text.rstrip()
+        out.print(text, soft_wrap=True)
 
 
 def bar(fraction: float) -> str:

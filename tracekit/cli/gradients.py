@@ -3,6 +3,9 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from tracekit.cli import options as o
 from tracekit.cli.console import AsJson, print_json
@@ -12,7 +15,7 @@ from tracekit.wording import counted, number
 
 
 def command(
-    trace: Path,
+    trace: Annotated[Path, typer.Argument(help="The trace whose fleet to measure.")],
     only: o.Only = None,
     exclude: o.Except = None,
     label_map: o.LabelMap = None,

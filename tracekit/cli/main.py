@@ -6,9 +6,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from tracekit.cli.console import Notes, say
 from tracekit.errors import ReplayError, TracekitError
@@ -43,12 +44,23 @@ def _root(
     """Record what a federated-learning deployment's clients were like, and replay it in Flower."""
 
 
+class _Command(TyperCommand):
+    """Gives the arguments back their help, which click 8.5 clears under the typer that Flower pins."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        hints = get_type_hints(self.callback, include_extras=True)
+        for parameter in self.params:
+            if isinstance(parameter, TyperArgument):
+                parameter.help = next((info.help for info in get_args(hints[parameter.name])[1:]), None)
+
+
 def build(names: Sequence[str]) -> typer.Typer:
     """The application, with the subcommands `names`."""
     app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for name in names:
         module = import_module(f"tracekit.cli.{COMMANDS[name]}")
-        app.command(name, **getattr(module, "SETTINGS", {}))(module.command)
+        app.command(name, cls=_Command, **getattr(module, "SETTINGS", {}))(module.command)
     return app
 
 

@@ -14,7 +14,7 @@ from tracekit.wording import counted, duration, listed, measured, number, shorte
 
 
 def print_run(path: Path, summary: Summary) -> None:
-    out.print(plain(f"{path}: {describe_size(summary)}"), style="bold")
+    out.print(plain(f"{path}: {describe_size(summary)}"), style="bold", soft_wrap=True)
     if summary.run["finished"] is False:
         line("Unfinished: the run is still going, or was stopped. Every finished round is here.", "yellow")
     table(["", ""], describe_run(summary).items(), text=(0, 1))

@@ -1,0 +1,32 @@
+import io
+
+import pytest
+from rich.console import Console
+
+from tracekit.cli import drawing
+
+SENTENCE = "a long sentence " * 8 + "ends here."
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    def draw(*, terminal):
+        console = Console(file=io.StringIO(), width=40, force_terminal=terminal, color_system=None, markup=False)
+        monkeypatch.setattr(drawing, "out", console)
+        drawing.line(SENTENCE)
+        drawing.table(["client", "note"], [["[red]", SENTENCE], ["b", ""]], text=(0, 1))
+        return console.file.getvalue().splitlines()
+
+    return draw
+
+
+def test_a_pipe_gets_whole_sentences_and_no_trailing_spaces(drawn):
+    assert drawn(terminal=False) == [f"  {SENTENCE}", "  client  note", f"  [red]   {SENTENCE}", "  b"]
+
+
+def test_a_terminal_gets_indented_lines_that_fit(drawn):
+    assert all(line.startswith("  ") and line == line.rstrip() and len(line) <= 40 for line in drawn(terminal=True))
+
+
+def test_help_describes_the_arguments(cli):
+    assert "The reference trace." in cli("diff", "--help").out
