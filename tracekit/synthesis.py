@@ -46,25 +46,33 @@ def synth(clients: int = 20, alpha: float = 0.5, samples: int = 50_000, classes:
         "batch_size": Numbers(generator.choice(BATCH_SIZES, clients)),
         "epochs": Numbers(generator.choice(EPOCHS, clients)),
     }
+    counts = _none_empty(_dealt(generator, clients, alpha, samples, classes).T.tocsr())
+    columns |= count_columns(counts, [str(number) for number in range(classes)])
+    run = Run(source="synthetic", seed=seed, config={"alpha": float(alpha)})
+    return Trace(complete(shape_of(Client), clients, columns), run=run)
+
+
+def _dealt(generator: np.random.Generator, clients: int, alpha: float, samples: int, classes: int) -> csr_array:
+    """The counts, with a row for each class."""
     held, holders, amounts = np.zeros(clients, np.int64), [], []
     for total in samples // classes + (np.arange(classes) < samples % classes):
         wanting = np.flatnonzero(held < samples / clients)
         shares = generator.dirichlet(np.full(len(wanting), alpha))
         dealt = rounding.systematic(shares, total[None], generator.random(1))[0]
         held[wanting] += dealt
-        holders.append(wanting[dealt > 0])
-        amounts.append(dealt[dealt > 0])
-    by_class = (np.concatenate(amounts), np.concatenate(holders), offsets_of([len(part) for part in holders]))
-    counts = _none_empty(csr_array(by_class, shape=(classes, clients)).T.tocsr())
-    columns |= count_columns(counts, [str(number) for number in range(classes)])
-    run = Run(source="synthetic", seed=seed, config={"alpha": float(alpha)})
-    return Trace(complete(shape_of(Client), clients, columns), run=run)
+        # Narrow types until the end, since a large fleet has tens of millions of counts.
+        holders.append(wanting[dealt > 0].astype(np.int32))
+        amounts.append(dealt[dealt > 0].astype(np.min_scalar_type(-1 - total)))
+    offsets = offsets_of([len(part) for part in holders]).astype(np.int32)
+    return csr_array((np.concatenate(amounts), np.concatenate(holders), offsets), shape=(classes, clients))
 
 
 def _none_empty(counts: csr_array) -> csr_array:
     """Move one sample to each empty client, since most apps cannot train on nothing."""
     empty = np.flatnonzero(np.diff(counts.indptr) == 0)
-    spare = counts.data.copy()
+    if not len(empty):
+        return counts
+    spare = counts.data.astype(np.int64)
     spare[counts.indptr[:-1][np.diff(counts.indptr) > 0]] -= 1
     order = np.argsort(-spare, kind="stable")
     givers = order[np.searchsorted(np.cumsum(spare[order]), np.arange(len(empty)), side="right")]

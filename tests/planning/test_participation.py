@@ -95,3 +95,8 @@ def test_a_smaller_fleet_is_a_seeded_subset():
 
 def test_copies_never_take_an_id_that_is_in_use():
     assert len(set(plan(Trace([{"id": "a"}, {"id": "a#2"}, {"id": "a#"}]), clients=9).ids)) == 9
+
+
+def test_training_in_round_0_is_not_dropped_in_silence():
+    trace = Trace([{"id": "a"}], [{"round": number, "clients": [{"id": "a"}]} for number in (0, 1)])
+    assert any("1 training turn in it cannot be replayed" in note for note in plan(trace).notes)

@@ -51,6 +51,14 @@ def read_picks(trace: Trace) -> dict[Phase, Picks]:
     return picks
 
 
+def trained_in_round_0(trace: Trace) -> int:
+    """How many training turns round 0 has. It has none unless the trace's rounds were counted from 0."""
+    rounds = trace.round_table
+    if not len(rounds) or rounds.numbers("round").values[0]:
+        return 0
+    return trace.client_round_table.text("phase").read(0, int(rounds.lists("clients").offsets[1])).count("train")
+
+
 def default_rounds(trace: Trace, training: Picks) -> int:
     """The last round with training, else the last round."""
     last = training.rounds.max(initial=0) or trace.round_table.numbers("round").values.max(initial=0)

@@ -13,7 +13,7 @@ from tracekit.planning.factors import FACTORS, Names, available_factors, choose_
 from tracekit.planning.fleet import read_fleet, resample
 from tracekit.planning.labels import LabelMap
 from tracekit.planning.mixes import evaluation_counts, training_mixes
-from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks
+from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks, trained_in_round_0
 from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import row_sums
 from tracekit.planning.shares import lay_out
@@ -22,6 +22,7 @@ from tracekit.planning.supply import Classes, find_supply
 from tracekit.planning.timing import Clock, evaluation_work, read_speeds, server_times
 from tracekit.storage import as_trace, fingerprint
 from tracekit.trace import Trace
+from tracekit.wording import counted
 
 
 def plan(
@@ -95,12 +96,17 @@ def plan(
     sources: Ints = np.arange(len(trace.ids))
     if clients is not None:
         fleet, sources = resample(recorded, clients, seed)
-        notes.append(f"The fleet is {clients:,} whole clients drawn from the trace's {len(trace.ids):,}.")
+        notes.append(f"The fleet is {counted(clients, 'whole client')} drawn from the trace's {len(trace.ids):,}.")
     picks = read_picks(trace)
     rounds = default_rounds(trace, picks["train"]) if rounds is None else int(rounds)
     schedule = make_schedule(trace, picks, fleet.roster, sources, fraction, seed, on="participation" in factors)
     supply, mapped = find_supply(fleet, classes, label_map)
     notes += mapped + schedule.notes(rounds)
+    if "participation" in factors and (early := trained_in_round_0(trace)):
+        notes.append(
+            f"Round 0 is the evaluation before training, so the {counted(early, 'training turn')} in it cannot be "
+            "replayed. If the trace counts its rounds from 0, add 1 to each."
+        )
 
     values, common = (
         fleet.values,

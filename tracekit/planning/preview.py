@@ -25,10 +25,12 @@ def preview(plan: Plan) -> Trace:
 
 def count_columns(counts: csr_array, labels: Sequence[str], prefix: str = "") -> dict[str, Column]:
     """The fields `volume` and `label_counts` for a client-by-label matrix."""
-    keys = Text(counts.indices.astype(np.int32), list(labels))
+    keys = Text(counts.indices.astype(np.int32, copy=False), list(labels))
     return {
         f"{prefix}volume": Numbers(row_sums(counts).astype(np.int64)),
-        f"{prefix}label_counts": Maps(counts.indptr.astype(np.int64), keys, Numbers(counts.data.astype(np.int64))),
+        f"{prefix}label_counts": Maps(
+            counts.indptr.astype(np.int64), keys, Numbers(counts.data.astype(np.int64, copy=False))
+        ),
     }
 
 
