@@ -60,7 +60,9 @@ def shape_of_values(values: Sequence[Any], depth: int = 0) -> Shape:
     options: dict[str, Shape] = {kind: Shape(kind, nullable=True) for cls, kind in _KINDS.items() if cls in types}
     for cls, kind, member in ((list, "list", "items"), (dict, "map", "values")):
         if kind in options:
-            inner = chain.from_iterable(row.values() if cls is dict else row for row in values if type(row) is cls)
+            inner = chain.from_iterable(
+                row.values() if isinstance(row, dict) else row for row in values if type(row) is cls
+            )
             options[kind] = replace(options[kind], members={member: shape_of_values(list(inner), depth + 1)})
     if len(options) > 1:
         return Shape("choice", options, nullable=True)

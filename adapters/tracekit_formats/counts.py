@@ -73,7 +73,7 @@ def as_counts(sheet: Sheet, block: Block, volume: int | None) -> Floats:
 def _in_percent(sheet: Sheet, block: Block) -> bool:
     marked = np.array([any("%" in row.cells[column] for row in block.rows[:20]) for column in block.columns])
     if marked.any() and (plain := np.flatnonzero(~marked & block.cells[:20].any(0))).size:
-        one, other = (sheet.titles[block.columns[place]] for place in (marked.argmax(), plain[0]))
+        one, other = (sheet.titles[block.columns[place]] for place in (int(marked.argmax()), int(plain[0])))
         raise TracekitError(
             f"the column {one!r} has percentages, and {other!r} has none. Leave out one kind with --ignore-column."
         )

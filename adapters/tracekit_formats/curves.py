@@ -7,8 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
+from tracekit.encoding import DTYPES
 from tracekit.errors import TracekitError
+from tracekit.schema import ClientRound, Round
+from tracekit.shapes import shape_of
 from tracekit.wording import listed
 from tracekit_formats.cells import Row
 from tracekit_formats.columns import holds_text, is_whole, numbers_in, require
@@ -17,9 +21,14 @@ from tracekit_formats.options import Document
 from tracekit_formats.sheets import Sheet
 
 log = logging.getLogger("tracekit")
-_CLOCKS = ("seconds", "round trip seconds", "simulated seconds")
-_ROUND_FIELDS = {name: name.replace(" ", "_") for name in ("start", "seconds", "simulated seconds")}
-_CLIENT_FIELDS = {name: name.replace(" ", "_") for name in (*_CLOCKS, "steps", "weight")} | {"num examples": "weight"}
+
+
+def _number_fields(model: type[BaseModel]) -> dict[str, str]:
+    return {folded(name): name for name, field in shape_of(model).members.items() if field.kind in DTYPES}
+
+
+_ROUND_FIELDS = _number_fields(Round)
+_CLIENT_FIELDS = _number_fields(ClientRound) | {"num examples": "weight"}
 
 
 def read_curves(sheet: Sheet, title: str) -> Document:

@@ -14,13 +14,14 @@ from tracekit_formats.cells import Row
 from tracekit_formats.columns import PROFILE_NUMBERS, holds_text, numbers_in, profile_values, require
 from tracekit_formats.counts import Block, as_counts
 from tracekit_formats.matrices import label_counts
-from tracekit_formats.names import is_split, is_total, label_name, refuse_case_twins, role_of
+from tracekit_formats.names import is_split, is_total, label_name, mentions_setting, refuse_case_twins, role_of
 from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Document
 from tracekit_formats.sheets import Sheet
 from tracekit_formats.summaries import check_totals, sum_among, summary_rows
 
 log = logging.getLogger("tracekit")
+_FOR_REPEATED_CLIENT = "If each row is a sample, name its labels with --label-column; else choose rows with --where."
 
 
 def read_holdings(sheet: Sheet) -> Document:
@@ -41,6 +42,8 @@ def read_holdings(sheet: Sheet) -> Document:
             client[role] = value
     for column in words:
         _add_text(clients, sheet.titles[column], [row.cells[column] for row in rows])
+    if custom := [sheet.titles[column] for column in words if role_of(sheet.titles[column]) != "optimizer"]:
+        log.info("Kept the columns of text as custom values, which a replay does not use: %s.", listed(custom, 8))
     volume = settings.get("volume")
     if labels:
         values, given = values[:, : len(labels)], given[:, : len(labels)]
@@ -49,10 +52,10 @@ def read_holdings(sheet: Sheet) -> Document:
         require(sheet, rows, labels, given | none | ~given.any(1, keepdims=True), "could be 0 or unknown. Write 0")
         volumes = np.array([client.get("volume") for client in clients], float)
         block, clients = _without_sums(
-            sheet, Block(rows, labels, np.where(given, values, 0), given.any(1), volumes), clients
+            sheet, Block(rows, labels, np.where(given, values, 0), given.sum(1) > 0, volumes), clients
         )
         _add_counts(sheet, block, clients, volume)
-        labels = [column for column, held in zip(block.columns, block.cells.any(0), strict=True) if held]
+        labels = [column for column, held in zip(block.columns, block.cells.sum(0), strict=True) if held]
     samples = sum(client.get("volume") or 0 for client in clients)
     check_totals(sheet, totals, labels if volume is None else [volume], samples)
     if summaries:
@@ -107,6 +110,13 @@ def _columns(sheet: Sheet, rows: Sequence[Row], key: int | None) -> tuple[dict[s
             labels.append(column)
     if words and not labels and not settings and sheet.client_column() is None:
         raise TracekitError("it has no counts. If each row is a sample, pass --client-column and --label-column.")
+    if len(sheet.titles) == 1 and key is not None and sheet.client_column() is None:
+        raise TracekitError("it has only one column. Separate its cells with commas, semicolons or tabs.")
+    if odd := [sheet.titles[column] for column in labels if mentions_setting(sheet.titles[column])]:
+        raise TracekitError(
+            f"the column {odd[0]!r} is hardly a label. Call it `batch_size` or `epochs` if that is what it holds, "
+            "or leave it out with --ignore-column."
+        )
     if len(labels) > 1 and all(is_split(sheet.titles[column]) for column in labels):
         raise TracekitError(
             f"the columns {listed([sheet.titles[column] for column in labels], 5)} are splits, not labels. Call the "
@@ -124,7 +134,7 @@ def _check_names(sheet: Sheet, what: str, names: Sequence[str], places: Sequence
         raise TracekitError(f"{places[names.index('')]} names no {what}. Fill it in or remove it.")
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         where = listed([place for name, place in zip(names, places, strict=True) if name == twice[0]], 3)
-        fix = "If each row is a sample, name its labels with --label-column." if what == "client" else "Rename one."
+        fix = _FOR_REPEATED_CLIENT if what == "client" else "Rename one."
         raise TracekitError(f"the {what} {twice[0]!r} stands more than once: {where}. {fix}")
     if not sheet.options.case_sensitive:
         refuse_case_twins(f"{what}s", names)

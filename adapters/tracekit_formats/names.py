@@ -17,10 +17,10 @@ _ROLES = {
     "id": "id|name|index|unnamed 0",
     "label": r"(?:label|class|target|category)(?: ?(?:id|name|index|idx))?|labels|classes|y",
     "round": r"(?:server |comm |communication |global )?(?:rounds?|rnd)(?: (?:id|no|number))?",
-    "batch_size": r"(?:local |train )?(?:batch(?: ?size)?|bs)",
-    "epochs": r"(?:n |num )?(?:local ?)?epochs?",
+    "batch_size": r"(?:local |train )?(?:(?:mini ?)?batch(?: ?size)?|bs)(?: b)?",
+    "epochs": r"(?:n |num |number of |no of )?(?:local ?)?epochs?(?: count| per round| e)?|local ep",
     "volume": rf"(?:grand |row )?(?:{_TOTALS})|amount|(?:data )?volume|size|count|n"
-    r"|(?:n|num|number of|total|train) ?(?:samples|examples|images|count)|samples|examples",
+    r"|(?:n|num|number of|no of|total|train) ?(?:samples|examples|images|count)|samples|examples",
     "distinct_labels": r"distinct labels|data labels|(?:n|num|number of) (?:labels|classes)",
     "eval_volume": r"(?:eval|test|val) (?:volume|samples|size)",
     "learning_rate": "lr|learning rate",
@@ -63,6 +63,10 @@ def is_total(name: str) -> bool:
 
 def mentions_total(name: str) -> bool:
     return bool(re.search(rf"\b(?:{_TOTALS}|pooled|combined|insgesamt)\b", folded(name)))
+
+
+def mentions_setting(title: str) -> bool:
+    return bool(re.search(r"\b(?:batch|batches|batchsize|epochs?)\b", folded(title)))
 
 
 def is_split(title: str) -> bool:

@@ -1,8 +1,10 @@
 import io
+import sys
 
 import pytest
 from rich.console import Console
 
+from tracekit import Trace, save
 from tracekit.cli import drawing
 
 SENTENCE = "a long sentence " * 8 + "ends here."
@@ -26,6 +28,12 @@ def test_a_pipe_gets_whole_sentences_and_no_trailing_spaces(drawn):
 
 def test_a_terminal_gets_indented_lines_that_fit(drawn):
     assert all(line.startswith("  ") and line == line.rstrip() and len(line) <= 40 for line in drawn(terminal=True))
+
+
+def test_a_table_exported_to_a_terminal_cannot_control_it(cli, monkeypatch):
+    path = save(Trace([{"id": "\x1b[2J"}]), "t.h5")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli("export", path, "--table", "clients").out.splitlines()[1].startswith("\\x1b[2J,")
 
 
 def test_help_describes_the_arguments(cli):

@@ -62,6 +62,7 @@ SAVED = {
     "totals column": "client,batch_size,cat,dog,Sum\n007,32,1200,40,1240\nZürich,16,0,2500,2500\nsouth,8,3,19,22\n",
     "foreign totals": "id,bs,cat,dog,合計\n007,32,1200,40,1240\nZürich,16,0,2500,2500\nsouth,8,3,19,22\n",
     "other case": CLEAN.replace("client,batch_size", "CLIENT ID,Batch Size"),
+    "a title with its symbol": CLEAN.replace("batch_size", "Mini-batch size (B)"),
     "accented titles": CLEAN.replace("client", "Centré"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "spaces and empty zeros": CLEAN.replace(",0,", ",,").replace(",", " , "),
@@ -98,6 +99,8 @@ def test_a_table_as_people_save_it_gives_the_clean_trace(read, form):
         ("client,cat,dog,total\na,30,68,120\nb,40,63,125\n", "add up to 98, but its total is 120"),
         ("client,cat,dog,Total cases\na,5,3,9\n", "'Total cases' looks like a total"),
         ("client,cat,dog,share\na,25,73,2%\n", "'share' has percentages, and 'cat' has none"),
+        ("client cat dog\na 5 3\n", "only one column"),
+        ("client,cat,epochs run\na,5,3\n", "hardly a label"),
         ("client,N,S,V\na,90,3,1\n", "under 'N'"),
         ("client,Y,N\na,10,3\nb,4,10\n", "'Y' could hold counts or labels"),
         ("client,samples,classes\na,10,3\nb,40,2\n", "distinct_labels"),
@@ -162,6 +165,12 @@ def test_totals_among_rows_of_counts_are_not_samples(read):
 def test_columns_that_are_named_like_clients_are_clients(read):
     found = counts(read(",Site A,Site B\ncat,1,2\ndog,3,0\n"))
     assert found == {"Site A": {"cat": 1, "dog": 3}, "Site B": {"cat": 2}}
+
+
+def test_columns_that_are_named_like_fields_are_not_metrics(read):
+    (first,) = read("round,nodes_online,update_norm\n1,3,0.5\n").rounds
+    assert (first.nodes_online, first.update_norm, first.metrics.central) == (3, 0.5, {})
+    assert read("round,client,bytes_up\n1,a,70\n").rounds[0].clients[0].bytes_up == 70
 
 
 def test_a_log_that_trains_in_round_0_is_numbered_from_1(read):

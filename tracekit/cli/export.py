@@ -53,5 +53,7 @@ def command(
     if path:
         write_atomically(path, content)
         say(f"Wrote {plain(path)}.")
+    elif sys.stdout.isatty():
+        print("\n".join(plain(line.decode()) for line in content.splitlines()))
     else:
         sys.stdout.buffer.write(content)
