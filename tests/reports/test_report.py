@@ -112,7 +112,7 @@ def test_curves_from_other_data_get_a_warning_and_no_mse():
     "traces",
     [
         [Trace([])],
-        [Trace([{"id": "", "label_counts": {}}], [{"round": 1, "clients": [{"id": "", "status": "lost"}]}])],
+        [Trace([{"id": " ", "label_counts": {}}], [{"round": 1, "clients": [{"id": " ", "status": "lost"}]}])],
         [curve_trace([2, 1e30, 1e308, math.inf], "loss"), curve_trace([math.nan], "loss", first=9)],
     ],
     ids=["nothing", "nobody answered", "diverged"],

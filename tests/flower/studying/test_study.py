@@ -63,6 +63,14 @@ data-path = "{data}"
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def steady_seeds():
+    """A study's seeds follow its trace's fingerprint, clocks included, so they would differ in each test run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tracekit_flower.studying.design.fingerprint", lambda trace: repr(trace.ids))
+        yield
+
+
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     """A run of a very skewed fleet whose clients all have one batch size."""
