@@ -37,7 +37,7 @@ def test_a_malformed_address_is_refused(address):
 
 def test_missing_ray_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(TracekitError, match=r"fl-tracekit\[ray\]"):
+    with pytest.raises(TracekitError, match=r"flwr\[simulation\]"):
         engines.run("flower", print, apps.client, 2)
 
 
