@@ -45,7 +45,8 @@ class BuiltinWorkload:
     def describe(self) -> dict[str, Any]:
         return {
             "workload": self.setup.model,
-            "dataset": load_data(self.setup).name,
+            # A dry run of a large fleet should not have to lay out its synthetic samples.
+            "dataset": "synthetic" if self.setup.data == "synthetic" else load_data(self.setup).name,
             "strategy": type(self._strategy(evaluates=False)).__name__,
             "config": {**self.config, "strategy": str(self.strategy)},
         }
