@@ -26,11 +26,14 @@ def first_row(trace):
     [
         ("batch_size", lambda t: t["clients"][2].update(batch_size=7)),
         ("epochs", lambda t: t["clients"][2].update(epochs=None)),
-        ("label_counts", lambda t: t["clients"][2]["label_counts"].update(emu=1)),
+        ("label_counts", lambda t: t["clients"][2].update(label_counts={"emu": t["clients"][2]["volume"]})),
         ("eval_label_counts", lambda t: t["clients"][2].update(eval_label_counts={})),
         ("optimizer", lambda t: t["clients"][2].update(optimizer="SGD")),
         ("custom", lambda t: t["clients"][2].update(custom={"battery": 0})),
-        ("volume", lambda t: t["clients"][2].update(changes=[{**_profile(t["clients"][2]), "round": 3, "volume": 1}])),
+        (
+            "volume",
+            lambda t: t["clients"][2].update(changes=[_profile(t["clients"][2]) | {"round": 3, "volume": None}]),
+        ),
         ("clients only in B", lambda t: t["clients"].append({"id": "new"})),
         ("rounds only in A", lambda t: t["rounds"].pop()),
         ("picked only in A", lambda t: t["rounds"][1]["clients"].pop()),
