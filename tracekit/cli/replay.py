@@ -86,10 +86,10 @@ def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool
     if run.factors is not None and result.curves:
         unverified = f" Unverified: {', '.join(run.unverified_factors)}." * bool(run.unverified_factors)
         line(f"Factors applied and verified: {', '.join(run.factors) or 'none'}.{unverified}")
-    if None not in skews.values():
-        seen = int(result.client_table.columns["label_counts"].mask.sum())
-        among = f" among the {counted(seen, 'client')} that trained" * (seen < len(result.clients))
-        line(f"Label skew: {skews['result']:.3f}{among}, against the trace's {skews['trace']:.3f}.")
+    if idle := int((~result.client_table.columns["volume"].mask).sum()):
+        line(f"The values of {counted(idle, 'client')} that never trained, or did not report them, are unknown in it.")
+    elif None not in skews.values():
+        line(f"Label skew: {skews['result']:.3f}, against the trace's {skews['trace']:.3f}.")
     if simulated is not None:
         line(f"Time on the simulated clock: {duration(simulated)}.")
     if found and found.metrics:
