@@ -8,10 +8,15 @@ _DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: 
 
 def advise(factor: str, configs: Configs, survey: Survey) -> str:
     leave = f"Or leave it out with --except {factor}."
+    if factor == "evaluation":
+        return (
+            "The app must evaluate on the samples that it is given: on all of one DataLoader, made in the same way "
+            "each time, or on `x[work.eval_indices]`, where `work = assignment(context, eval_labels=y)`."
+        )
     if factor == "batch-size" and "train" in survey.marks:
         return (
-            "The app's DataLoader was given the planned batch size, so something changes it afterwards, as Opacus "
-            f"does to even out its batches. {leave}"
+            "The app's DataLoader was given the planned batch size, but its batches were changed afterwards or not "
+            f"seen. Opacus, for one, evens them out and then draws each at random. {leave}"
         )
     if factor in ("batch-size", "epochs"):
         keys, usual = (configs.epochs, "local-epochs") if factor == "epochs" else (configs.batch_size, "batch-size")
@@ -24,15 +29,18 @@ def advise(factor: str, configs: Configs, survey: Survey) -> str:
         )
     if factor not in ("volume", "labels"):
         return f"The app's server must send its messages through the Grid that it is given. {leave}"
-    wire = (
-        "Choose the samples in the app with `work = assignment(context, labels=y)` and `x[work.indices], "
-        f"y[work.indices]`. {_DECLARE.format('labels=y[work.indices]')}"
-    )
     if not survey.stocks:
-        return f"The app's data cannot be steered: {survey.problem}. {wire} {leave}"
+        return (
+            f"The app's data cannot be steered: {survey.problem}. Choose the samples in the app with "
+            "`work = assignment(context, labels=y)` and `x[work.indices], y[work.indices]`. "
+            f"{_DECLARE.format('labels=y[work.indices]')} {leave}"
+        )
     if "train" not in survey.marks:
-        return f"The app must train on exactly the samples that it is given, and split them no further. {leave}"
+        return (
+            "The app must train on exactly the samples that it is given, and split them no further. "
+            f"{_DECLARE.format('labels=...')} {leave}"
+        )
     return (
-        "The app's DataLoader was given the planned samples. The app must train on all of them, with the labels that "
-        f"the loader yields, and `declare` no others. {wire} {leave}"
+        "The app's DataLoader was given the planned samples. The app must train on all of them (drop_last, a cap on "
+        f"steps and Opacus skip some), with the labels that the loader yields, and `declare` no others. {leave}"
     )

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import _bootstrap
 from typing import Any
 from unittest.mock import patch
 
@@ -22,16 +23,30 @@ def reseed(seed: int) -> None:
 def seeded(seed: int) -> Iterator[None]:
     """Seed Python, NumPy (its unseeded new generators too) and torch, and put their states back afterwards."""
     torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-    new_generator = np.random.default_rng
+    new_generator, load = np.random.default_rng, vars(_bootstrap)["_find_and_load"]
 
     def default_rng(seed: Any = None) -> np.random.Generator:
         return new_generator(np.random.randint(2**31, size=4) if seed is None else seed)
 
-    reseed(seed)
+    def load_unnoticed(*args: Any) -> Any:
+        # Libraries draw numbers as they are first imported, which would make a process's first call unlike its others.
+        with _rewound(torch):
+            return load(*args)
+
+    with (
+        _rewound(torch),
+        patch.object(np.random, "default_rng", default_rng),
+        patch.object(_bootstrap, "_find_and_load", load_unnoticed),
+    ):
+        reseed(seed)
+        yield
+
+
+@contextmanager
+def _rewound(torch: Any) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
     try:
-        with patch.object(np.random, "default_rng", default_rng):
-            yield
+        yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

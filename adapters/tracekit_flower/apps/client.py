@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from tracekit.errors import ReplayError
+from tracekit.errors import ReplayError, TracekitError
 from tracekit.planning.assignments import Assignment
 from tracekit.schema import Phase
 from tracekit.seeds import derive_seed
 from tracekit_flower import engines, probe
 from tracekit_flower.apps.chance import reseed, seeded
 from tracekit_flower.apps.configs import Configs, tell_proximal_mu
+from tracekit_flower.apps.failures import explained
 from tracekit_flower.apps.messages import correct_weight, has_model, work_of
 from tracekit_flower.apps.mirror import Mirror
 from tracekit_flower.apps.partitions import unpartitioned
@@ -24,6 +25,7 @@ from tracekit_flower.apps.session import Session
 from tracekit_flower.apps.stock import Dealer, as_stock
 from tracekit_flower.apps.survey import Survey, place
 from tracekit_flower.apps.wiring import Indices, directed_by
+from tracekit_flower.engines import internals
 from tracekit_flower.replaying import envelope
 
 log = logging.getLogger("tracekit")
@@ -71,11 +73,18 @@ class _Client:
         self._recorded = probe.record_client(Handler(self._run), announce=False, **options)
 
     def handle(self, message: Message, given: Context) -> Message:
+        try:
+            with explained("", self._mirror):
+                return self._handle(message, given)
+        except TracekitError as error:
+            return internals.error_reply(message, internals.RAISED, str(error))
+
+    def _handle(self, message: Message, given: Context) -> Message:
         maker, phase = self.maker, work_of(message)
         assignment = envelope.unseal(message) if envelope.KEY in message.content else None
         client = assignment.index if assignment else int(given.node_config["partition-id"])
-        context = maker.configs.context(given, client, maker.survey.alone)
         self._call = _Call(self, phase, assignment, self._shelf_of(client)) if assignment and phase else None
+        context = maker.configs.context(given, client, maker.survey.alone or bool(self._call and self._call.unsteered))
         with self._session.active(), ExitStack() as stack:
             # A legacy server may ask any client for the initial model.
             stack.enter_context(seeded(self._call.first_seed if self._call else maker.model_seed))
@@ -129,25 +138,26 @@ class _Call:
         self._client, self._phase, self._assignment, self._shelf = client, phase, assignment, shelf
         self._seed: int | None = derive_seed(assignment.seed, phase, assignment.id, assignment.round)
         wired = shelf.stocks.keys() - client.maker.survey.marks.keys()
-        self.first_seed = DATA_SEED if wired else derive_seed(self._seed, "start")
+        # Clients train on samples of every partition, so what the app holds out of any one is not held out any more.
+        # Evaluation that cannot be steered therefore loads and splits the data as the rehearsal did.
+        self.unsteered = phase == "evaluate" and shelf.stocks.keys() == {"train"}
+        self.first_seed = DATA_SEED if wired or self.unsteered else derive_seed(self._seed, "start")
 
     def run(self, message: Message, context: Context) -> Message:
         maker, loaders = self._client.maker, self._client.loaders
-        if self._phase == "evaluate" and self._shelf.stocks.keys() == {"train"}:
-            log.warning(
-                "The app's evaluation data is left as the app loads it, so it may not have each client's label mix. "
-                "It was not found in a DataLoader that can be steered, or as the `eval_labels` of `assignment`."
-            )
         maker.configs.assign(self._assignment, message, context)
         steering = term = None
         with ExitStack() as stack:
             stack.enter_context(directed_by(self))
             if loaders is not None:
+                from tracekit_torch.steering.finding import same_splits
                 from tracekit_torch.steering.loaders import Steering
 
-                size = self._assignment.batch_size
+                size = self.settings()[0]
                 steering = Steering(loaders, maker.survey.marks, self._phase, size, self._samples, self._reseed)
                 stack.enter_context(steering.active())
+                if self.unsteered:
+                    stack.enter_context(same_splits())
             if (mu := maker.proximal_mu) is not None and self._phase == "train":
                 # A PyTorch app is told that μ is 0 and gets our term, so it is applied once whatever the app does.
                 tell_proximal_mu(mu if loaders is None else 0.0, message, context, maker.project.reads_proximal_mu)
@@ -156,6 +166,11 @@ class _Call:
 
                     stack.enter_context((term := ProximalTerm(mu)).applied())
             reply: Message = self._client.app(message, context)
+        if self.unsteered:
+            log.warning(
+                "Clients do not evaluate on their own label mixes, but on what the app loads as partition 0 of 1: its "
+                "evaluation data is not in a DataLoader that can be steered, nor the `eval_labels` of `assignment`."
+            )
         if steering:
             correct_weight(reply, steering.resized)
         if term and not term.steps and not reply.has_error() and self._has_work():
@@ -165,8 +180,8 @@ class _Call:
             )
         return reply
 
-    def settings(self) -> tuple[int, int]:
-        return self._assignment.batch_size, self._assignment.epochs
+    def settings(self) -> tuple[int | None, int | None]:
+        return self._client.maker.configs.settings(self._assignment)
 
     def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
         roles = [role for role in offers if role in self._shelf.stocks and role not in self._shelf.datasets]

@@ -25,6 +25,8 @@ class Configs:
     partitions: Sequence[int]
     batch_size: Keys
     epochs: Keys
+    kept: tuple[str, ...] = ()
+    """Which of batch-size and epochs the app keeps as it has them."""
     rounds: int | None = None
 
     def run_config(self, alone: bool = False) -> Config:
@@ -35,6 +37,13 @@ class Configs:
         if self.rounds is not None:
             ROUNDS.set(config, self.rounds)
         return config
+
+    def common(self) -> Config:
+        """The run config without the keys that a replay sets."""
+        config = self.run_config()
+        own = {"batch-size": self.batch_size, "epochs": self.epochs}
+        planned = [ROUNDS, PARTITIONS, *(keys for name, keys in own.items() if name not in self.kept)]
+        return {key: value for key, value in config.items() if not any(keys.among([key]) for keys in planned)}
 
     def additions(self, client: int) -> Config:
         return self.nodes.of(self.ids[client], self.partitions[client])
@@ -48,9 +57,18 @@ class Configs:
         context.run_config = self.run_config(alone)
         return context
 
+    def settings(self, assignment: Assignment) -> tuple[int | None, int | None]:
+        """The batch size and the epochs, or None where the app keeps its own."""
+        return (
+            None if "batch-size" in self.kept else assignment.batch_size,
+            None if "epochs" in self.kept else assignment.epochs,
+        )
+
     def assign(self, assignment: Assignment, message: Message, context: Context) -> None:
         """Put the batch size and the epochs wherever the app may look for them."""
-        for keys, value in ((self.batch_size, assignment.batch_size), (self.epochs, assignment.epochs)):
+        for keys, value in zip((self.batch_size, self.epochs), self.settings(assignment), strict=True):
+            if value is None:
+                continue
             if keys.named:
                 context.run_config.setdefault(keys.named, value)
             for config in _configs_of(message, context):

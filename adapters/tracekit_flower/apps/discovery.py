@@ -27,6 +27,7 @@ from tracekit_flower.apps.stock import Stock, make_stock, separate
 from tracekit_flower.apps.survey import Stocks, Survey, place
 from tracekit_flower.engines import internals
 from tracekit_flower.engines.grids import GridWrapper
+from tracekit_flower.replaying.delivery import NO_EVALUATION
 from tracekit_flower.replaying.participation import Participation
 from tracekit_flower.replaying.sampling import planned_sampling
 
@@ -119,7 +120,8 @@ class _Scout:
                 with explained("The app's client failed.", self._mirror, _STAND_IN):
                     reply = self._play(phase, message, context) if phase else self._answer(message, context)
             except TracekitError as error:
-                self._failure = error
+                if not (phase == "evaluate" and NO_EVALUATION in str(error)):
+                    self._failure = error
         return reply or internals.error_reply(message, internals.RAISED, "This round only looks for the data.")
 
     def _play(self, phase: Phase, message: Message, context: Context) -> Message | None:

@@ -23,4 +23,4 @@ def explained(what: str, mirror: Mirror, advice: str = "") -> Iterator[None]:
         frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if frame.filename.startswith(inside)]
         lines = [f"{what}\n", *traceback.format_list(frames), *traceback.format_exception_only(cause), advice]
         text = re.sub(r" \[tracekit-id=.*\]", "", "".join(lines))
-        raise ReplayError(text.replace(inside, str(mirror.app)).strip()) from error
+        raise ReplayError(text.replace(inside, str(mirror.app)).strip("\n")) from error

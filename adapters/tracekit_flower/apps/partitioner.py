@@ -1,6 +1,7 @@
 """A Flower Datasets partitioner that deals out a trace's label counts."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from tracekit.storage import as_trace, from_json
 from tracekit.trace import Trace
 from tracekit_flower.apps.nodes import partition_ids
 from tracekit_flower.apps.stock import Dealer, Stock, class_names, make_stock
-from tracekit_flower.apps.wiring import current_director
+from tracekit_flower.apps.wiring import current_director, directed_settings
 
 try:
     from flwr_datasets.partitioner import Partitioner
@@ -71,7 +72,9 @@ class TracePartitioner(Partitioner):
                 f"There is no partition {partition_id!r}: the trace has {self.num_partitions:,} clients. "
                 f"Run that many nodes, with partition-id from 0 to {self.num_partitions - 1}."
             )
-        return self._plan.assignment(self._clients[partition_id], self._round)
+        own = self._plan.assignment(self._clients[partition_id], self._round)
+        batch_size, epochs = directed_settings(own.batch_size, own.epochs)
+        return replace(own, batch_size=batch_size, epochs=epochs)
 
     def load_partition(self, partition_id: int) -> Any:
         """The samples of one client."""
@@ -99,7 +102,7 @@ class TracePartitioner(Partitioner):
         counts = self._stock.counts()
         classes = {name: counts.get(label, 0) for label, name in class_names([self._stock]).items()}
         made = plan(self._trace, classes=(classes, classes), **self._options)
-        for note in made.notes if self._split == "train" else ():
+        for note in made.notes if self._split == "train" and not current_director() else ():
             log.log(logging.WARNING if "used again" in note else logging.INFO, "%s", note)
         return made
 

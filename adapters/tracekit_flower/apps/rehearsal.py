@@ -88,7 +88,7 @@ class Rehearsal:
             if self._loaders is not None:
                 from tracekit_torch.steering.finding import Finder
 
-                finder = Finder(self._loaders, phase, self._stop)
+                finder = Finder(self._loaders, phase, self._stop, getattr(before.get("train"), "mark", None))
                 stack.enter_context(finder.watching())
             for part in (no_appending(self.session.mirror.folder), unpartitioned(), directed_by(self)):
                 stack.enter_context(part)
@@ -119,8 +119,8 @@ class Rehearsal:
         self._stopped = True
         raise _Enough
 
-    def settings(self) -> None:
-        """The app's own."""
+    def settings(self) -> tuple[None, None]:
+        return None, None
 
     def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
         stocks = {role: as_stock(labels) for role, labels in offers.items()}

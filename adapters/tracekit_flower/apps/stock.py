@@ -60,6 +60,9 @@ def make_stock(size: int, labels: Any = None, names: Sequence[str] = ()) -> Stoc
     found, codes = np.unique(values.astype(str) if values.dtype.kind == "O" else values, return_inverse=True)
     texts = tuple(str(value) for value in found.tolist())
     named = {str(number): name for number, name in enumerate(names)} if len(set(names)) == len(names) else {}
+    # Folders 0, 1, 10, 2 have the labels 0, 1, 2, 3. A recorded "2" means the label, and not the folder of that name.
+    if any(name != label and name in named for label, name in named.items()):
+        named = {}
     codes = codes.astype(np.min_scalar_type(len(texts)))
     return Stock(size, np.arange(size), texts, codes, named if named.keys() >= set(texts) else {})
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from tracekit.schema import Phase
 from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS
 
 Indices = NDArray[np.int64]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Work:
 class Director(Protocol):
     """Whoever is running the app: a replay, or the rehearsal before it."""
 
-    def settings(self) -> tuple[int, int] | None:
-        """The batch size and the epochs."""
+    def settings(self) -> tuple[int | None, int | None]:
+        """The batch size and the epochs, or None for the app's own."""
 
     def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
         """Choose among samples with these labels. `explicit` is false when a partitioner asks, and not the app."""
@@ -50,6 +51,12 @@ def directed_by(director: Director) -> Iterator[None]:
 
 def current_director() -> Director | None:
     return _directors[-1] if _directors else None
+
+
+def directed_settings(batch_size: T, epochs: T) -> tuple[int | T, int | T]:
+    """The replay's batch size and epochs, and these where it sets none."""
+    size, passes = director.settings() if (director := current_director()) else (None, None)
+    return batch_size if size is None else size, epochs if passes is None else passes
 
 
 def assignment(
@@ -86,5 +93,5 @@ def assignment(
     epochs = EPOCHS.value(context.run_config) if epochs is None else epochs
     if director := current_director():
         picked.update(director.pick(offers, explicit=True))
-        batch_size, epochs = director.settings() or (batch_size, epochs)
+    batch_size, epochs = directed_settings(batch_size, epochs)
     return Work(batch_size, epochs, picked.get("train", slice(None)), picked.get("evaluate", slice(None)))

@@ -1,6 +1,8 @@
 """The user's own app as a replay's workload."""
 
+import json
 import logging
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +16,7 @@ from tracekit.errors import ReplayError, TracekitError
 from tracekit.files import PathLike
 from tracekit.planning import Plan
 from tracekit.planning.plans import PHASES
+from tracekit.schema import Run
 from tracekit.wording import counted
 from tracekit_flower import engines
 from tracekit_flower.apps.advice import advise
@@ -29,6 +32,7 @@ from tracekit_flower.apps.session import Session
 from tracekit_flower.apps.shortages import check_supplies
 from tracekit_flower.apps.survey import Survey
 from tracekit_flower.overrides import Overrides, parse_overrides
+from tracekit_flower.recorder.values import settings
 from tracekit_flower.replaying.strategies import parse_strategy
 
 log = logging.getLogger("tracekit")
@@ -38,6 +42,7 @@ class AppWorkload:
     """An unmodified Flower app, for a fleet with the given `ids`. It serves once.
 
     What the app writes is moved to `output_folder` when its server ends, or dropped if that is None.
+    `kept` names which of batch-size and epochs the app keeps as it has them, whatever the plan says.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class AppWorkload:
         data: PathLike | None = None,
         batch_size_key: str | None = None,
         epochs_key: str | None = None,
+        kept: tuple[str, ...] = (),
         model_seed: int = 0,
         output_folder: PathLike | None = None,
     ) -> None:
@@ -62,7 +68,8 @@ class AppWorkload:
                 f"with --run-config or --node-config, as in --run-config \"{(keys or ['KEY'])[0]}='{data}'\"."
             )
         nodes = read_node_configs(node_config, ids)
-        self._configs = make_configs(project, ids, parse_overrides(run_config), nodes, batch_size_key, epochs_key)
+        configs = make_configs(project, ids, parse_overrides(run_config), nodes, batch_size_key, epochs_key)
+        self._configs = replace(configs, kept=kept)
         self._choice = parse_strategy(strategy) if strategy else None
         if (
             self._choice
@@ -100,7 +107,16 @@ class AppWorkload:
         return survey
 
     def describe(self) -> dict[str, Any]:
-        return {"workload": self._project.name, "model_seed": self._model_seed}
+        config = settings(self._configs.common(), ())
+        return {"workload": self._project.name, "model_seed": self._model_seed, "config": config}
+
+    def notes(self, recorded: Run) -> list[str]:
+        """How the run config differs from that of a recorded run, if that was one of this app."""
+        config = self._configs.common() if recorded.workload == self._project.name else {}
+        known = {key: value for key, value in recorded.config.items() if value is not None}
+        pairs = [f"{key}={json.dumps(value)}" for key, value in known.items() if config.get(key, value) != value]
+        note = "The trace was recorded with another run config. To replay with that one, add --run-config {}."
+        return [note.format(shlex.quote(" ".join(pairs)))] if pairs else []
 
     def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
         survey = self._survey
@@ -146,7 +162,7 @@ class AppWorkload:
         for keys, flag in ((configs.batch_size, "--batch-size"), (configs.epochs, "--epochs"), (ROUNDS, "--rounds")):
             first = plan.assignment(0, 1)
             planned = {"--batch-size": first.batch_size, "--epochs": first.epochs, "--rounds": plan.rounds}[flag]
-            for key in keys.among(configs.overrides):
+            for key in keys.among(configs.overrides) if flag[2:] not in configs.kept else ():
                 if flag[2:] in plan.factors or str(planned) != str(configs.overrides[key]):
                     log.warning("The replay sets %s itself, so --run-config has no effect on it. Use %s.", key, flag)
 

@@ -7,6 +7,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from tracekit.planning.assignments import Assignment
+from tracekit.wording import counted
 from tracekit_flower.engines.grids import GridWrapper
 from tracekit_flower.engines.internals import EXPIRED, RAISED, UNREACHABLE, error_reply
 from tracekit_flower.probe import REPORT_KEY
@@ -16,6 +17,8 @@ from tracekit_flower.replaying.participation import Participation
 from tracekit_flower.replaying.verification import Verification
 
 _CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
+NO_EVALUATION = "No evaluate function registered"
+"""What Flower raises in an app that only trains. Its server goes on, so a replay does too."""
 Sent = tuple[Message, Assignment]
 
 
@@ -78,9 +81,16 @@ class DeliveryGrid(GridWrapper):
         return Message(RecordDict({REPORT_KEY: ConfigRecord({"report": report})}), reply_to=message)
 
     def _inspect(self, message: Message, assignment: Assignment, reply: Message) -> None:
-        if reply.has_error():
-            self.participation.fail(f"Client {assignment.id} failed in round {assignment.round}:\n{reply.error.reason}")
-        elif phase_of(message) == "train":
+        phase = phase_of(message)
+        if not reply.has_error():
             report = read_report(reply)
-            if problem := self.verification.compare(assignment, report.profile if report else None):
+            if phase and (problem := self.verification.compare(assignment, phase, report.profile if report else None)):
                 self.participation.fail(problem)
+        elif phase == "evaluate" and NO_EVALUATION in reply.error.reason:
+            self.verification.note("evaluate", "The app's client has no evaluate function, so evaluation turns fail.")
+        else:
+            samples = counted(sum(count for _, count in assignment.train.values()), "sample")
+            work = f", training on {samples}" * (phase == "train")
+            self.participation.fail(
+                f"Client {assignment.id} failed in round {assignment.round}{work}:\n{reply.error.reason}"
+            )

@@ -2,12 +2,15 @@
 
 import inspect
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tracekit.errors import TracekitError
 from tracekit.planning import Plan, available_factors, default_seed, plan
+from tracekit.planning.amounts import BATCH_SIZE, EPOCHS
 from tracekit.planning.limits import check_whole
 from tracekit.trace import Trace
 from tracekit_flower.builtin.workload import DEFAULTS, BuiltinWorkload
@@ -32,6 +35,8 @@ class Prepared:
     """Factors whose common value the user chose."""
     workers: int | None
     ship: tuple[Path, ...] = ()
+    kept: tuple[str, ...] = ()
+    """Factors of which neither the trace nor the user says anything, so that an app keeps its own values."""
 
 
 def prepare(trace: Trace, settings: Settings, output_folder: Path | None = None) -> Prepared:
@@ -91,6 +96,7 @@ def _with_app(
     from tracekit_flower.apps.workload import AppWorkload
 
     seed = _model_seed(trace, settings)
+    kept = tuple(name for name in ("batch-size", "epochs") if name not in (*available_factors(trace), *insisted))
     workload = AppWorkload(
         Path(settings.app or ""),
         ids=plan(trace, **{name: value for name, value in planned.items() if name != "label_map"}).ids,
@@ -100,15 +106,22 @@ def _with_app(
         data=settings.data,
         batch_size_key=settings.batch_size_key,
         epochs_key=settings.epochs_key,
+        kept=kept,
         output_folder=output_folder,
         model_seed=seed,
     )
-    available = available_factors(trace)
-    own = {
+    # The clock assumes that the recorded clients had the planner's defaults, so those leave their times unscaled.
+    unsaid = {
         "rounds": None if len(trace.rounds) else workload.rounds,
-        "batch_size": None if "batch-size" in available else workload.batch_size,
-        "epochs": None if "epochs" in available else workload.epochs,
+        "batch_size": BATCH_SIZE if "batch-size" in kept else None,
+        "epochs": EPOCHS if "epochs" in kept else None,
     }
-    planned = planned | {name: value for name, value in own.items() if planned[name] is None}
+    planned = planned | {name: value for name, value in unsaid.items() if planned[name] is None}
     result = plan(trace, classes=workload.classes(), **planned)
-    return Prepared(workload, result, seed, insisted, settings.workers, tuple(workload.ship))
+    result = replace(result, notes=(*result.notes, *workload.notes(trace.run)))
+    for name, field, own in (("batch-size", "batch_sizes", workload.batch_size), ("epochs", "epochs", workload.epochs)):
+        if name in kept:
+            shown: dict[str, Any] = {field: np.full_like(getattr(result, field), own)} if own else {}
+            note = f"The trace has no {field.replace('_', ' ')}, so the app keeps its own."
+            result = replace(result, notes=(*result.notes, note), **shown)
+    return Prepared(workload, result, seed, insisted, settings.workers, tuple(workload.ship), kept)

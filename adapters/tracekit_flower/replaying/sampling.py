@@ -10,7 +10,7 @@ from flwr.server.client_manager import SimpleClientManager
 from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 
 from tracekit.schema import Phase
-from tracekit_flower.recorder.patches import patched
+from tracekit_flower.probe.patches import patched
 from tracekit_flower.replaying.participation import Participation
 
 _PHASES: dict[str, Phase] = {"configure_train": "train", "configure_fit": "train", "configure_evaluate": "evaluate"}

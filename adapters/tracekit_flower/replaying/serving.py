@@ -18,7 +18,7 @@ from tracekit_flower.replaying.delivery import DeliveryGrid
 from tracekit_flower.replaying.participation import Participation, ParticipationGrid
 from tracekit_flower.replaying.preparation import Prepared
 from tracekit_flower.replaying.sampling import planned_sampling
-from tracekit_flower.replaying.verification import Verification
+from tracekit_flower.replaying.verification import Verification, as_planned
 
 log = logging.getLogger("tracekit")
 
@@ -38,7 +38,7 @@ def serve(
     prepared: Prepared, source: Source, path: Path | None, on_round: Callable[[Round], object] | None, grid: Grid
 ) -> Served:
     plan, workload = prepared.plan, prepared.workload
-    verification = Verification(plan, workload, prepared.insisted)
+    verification = Verification(plan, workload, prepared.insisted, prepared.kept)
     last_round = 0
 
     participation = Participation(plan, grid.get_node_ids(), lambda round: recorder.begin_round(round))
@@ -79,12 +79,16 @@ def _on_the_clock(plan: Plan, round: Round) -> Round:
     """`round` with its simulated times."""
     if not 0 < round.round <= plan.rounds:
         return round
+    phases = [phase for phase in PHASES if phase == "train" or as_planned(plan, round, phase)]
     seconds = {
         (plan.ids[turn.client], phase): turn.simulated_seconds
-        for phase in PHASES
+        for phase in phases
         for turn in plan.turns(round.round, phase) or ()
     }
     entries = [
         entry.model_copy(update={"simulated_seconds": seconds.get((entry.id, entry.phase))}) for entry in round.clients
     ]
-    return round.model_copy(update={"clients": entries, "simulated_seconds": plan.simulated_seconds(round.round)})
+    total = plan.simulated_seconds(round.round) or 0
+    if "evaluate" not in phases:  # The app left it out, so nobody waited for it.
+        total -= max((turn.simulated_seconds or 0 for turn in plan.turns(round.round, "evaluate") or ()), default=0)
+    return round.model_copy(update={"clients": entries, "simulated_seconds": total})

@@ -28,4 +28,4 @@ class Workload(Protocol):
         """Run the ServerApp for `plan.rounds` rounds."""
 
     def advice(self, factor: str) -> str:
-        """How to wire up a factor that did not take effect."""
+        """How to wire up a factor that did not take effect, or "evaluation" if only that part of one did not."""

@@ -34,16 +34,19 @@ class Source:
 
 
 class Finder:
-    """Watches one call of an app, and calls `stop` when the loader of that phase begins its first pass."""
+    """Watches one call of an app, and calls `stop` when the loader of that phase begins its first pass.
 
-    def __init__(self, loaders: Loaders, phase: Phase, stop: Callable[[], None]) -> None:
-        self._loaders, self._phase, self._stop = loaders, phase, stop
+    `training` is the training loader, if that is known already.
+    """
+
+    def __init__(self, loaders: Loaders, phase: Phase, stop: Callable[[], None], training: Mark | None) -> None:
+        self._loaders, self._phase, self._stop, self._training = loaders, phase, stop, training
         self._made: list[DataLoader] = []
         self._found: dict[Phase, DataLoader] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self._loaders.watched(self._made.append, self._started), _same_splits():
+        with self._loaders.watched(self._made.append, self._started), same_splits():
             yield
 
     def sources(self) -> dict[Phase, Source | str]:
@@ -56,6 +59,8 @@ class Finder:
         if self._phase == "train" and not torch.is_grad_enabled():
             return
         self._found[self._phase] = loader
+        if self._phase == "evaluate" and others and getattr(self._source(loader), "mark", ()) == self._training:
+            return  # The training accuracy, or fine-tuning, may come before the evaluation.
         # Training data is shuffled and evaluation data is not, unless the app makes no such difference.
         expected = self._phase == "train"
         if origins[loader].shuffled != expected and any(origins[other].shuffled == expected for other in others):
@@ -88,7 +93,7 @@ def _problem(origin: Origin) -> str | None:
 
 
 @contextmanager
-def _same_splits() -> Iterator[None]:
+def same_splits() -> Iterator[None]:
     """An unseeded split comes out the same in training and evaluation, even if one of them built a model first."""
     permute = torch.randperm
 

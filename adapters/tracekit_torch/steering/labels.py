@@ -1,6 +1,7 @@
 """The label of every sample of a data set, read without decoding the samples where that is possible."""
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tracekit_torch.steering.finding import Source
 
 LabelsOf = Callable[[Any, int], NDArray[Any] | None]
 _BATCH = 64
+_ARRAYS = (np.ndarray, torch.Tensor)
 
 
 def read_labels(source: Source, labels_of: LabelsOf) -> tuple[NDArray[Any] | None, Sequence[str]]:
@@ -40,15 +42,36 @@ def read_labels(source: Source, labels_of: LabelsOf) -> tuple[NDArray[Any] | Non
 def identities(dataset: Any) -> list[tuple[int, int]]:
     """For each sample, a value that the same sample has in any other part of the same data."""
     root, rows = unwrap(dataset, wrappers=True)
-    if isinstance(root, TensorDataset):  # Parts are usually copies, so only their content can tell.
-        tensor = root.tensors[0].detach().cpu()
-        content = tensor.reshape(len(tensor), -1).contiguous().view(torch.uint8).numpy()
-        return [(0, hash(content[row].tobytes())) for row in rows]
+    for stored in _inputs(root):  # Parts are usually copies, so only their content can tell.
+        hashes = [_digest(stored[row]) for row in rows.tolist()]
+        if isinstance(root, TensorDataset) or len(set(hashes)) > len(hashes) / 2:  # Else it may be a kind of label.
+            return [(0, digest) for digest in hashes]
     if is_table(root) and root._indices is not None:
         rows = root._indices.column(0).to_numpy()[rows]
         root = type(root)(root.data, info=root.info, fingerprint="whole")
     whole = hash((len(root), *(tuple(column.tolist()) for column, _ in _columns(root))))
     return [(whole, row) for row in rows.tolist()]
+
+
+def _inputs(root: Any) -> Iterator[Any]:
+    """What may hold the samples of a data set in memory: rows of numbers, texts or files' names."""
+    if isinstance(root, TensorDataset):
+        yield root.tensors[0]
+    elif isinstance(root, list):
+        if all(isinstance(sample, tuple) and isinstance(sample[0], _ARRAYS) for sample in root):
+            yield [sample[0] for sample in root]
+    elif not is_table(root):
+        for name, value in getattr(root, "__dict__", {}).items():
+            rows = isinstance(value, _ARRAYS) and value.ndim > 1 and not isinstance(value, np.memmap)
+            texts = isinstance(value, list) and all(isinstance(item, str | PurePath) for item in value)
+            if (rows or texts) and name not in LABEL_NAMES and len(value) == len(root):
+                yield value
+
+
+def _digest(sample: Any) -> int:
+    if isinstance(sample, torch.Tensor):
+        sample = sample.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+    return hash(sample.tobytes() if isinstance(sample, np.ndarray) else sample)
 
 
 def _columns(root: Any) -> Iterator[tuple[NDArray[Any], Sequence[str]]]:

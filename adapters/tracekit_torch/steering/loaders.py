@@ -21,6 +21,7 @@ class Steering:
     """Steers the loaders that `marks` describe, and leaves others, such as one of public data, alone.
 
     `samples(role)` is the whole data set of a role, and the client's indices in it.
+    With no `batch_size`, the training loader keeps its own.
     `on_pass` is called before each pass over any loader.
     """
 
@@ -29,7 +30,7 @@ class Steering:
         loaders: Loaders,
         marks: Mapping[Phase, Mark],
         phase: Phase,
-        batch_size: int,
+        batch_size: int | None,
         samples: Callable[[Phase], tuple[Any, Rows]],
         on_pass: Callable[[], None],
     ) -> None:
@@ -63,9 +64,10 @@ class Steering:
             return
         trains = loader in self._trained if running else self._phase == "train"
         role = self._role(origin, trains)
+        size = self._batch_size or origin.batch_size
         if role is None:
             if "train" not in self._marks and trains and (running or origin.shuffled):
-                _refit(loader, self._batch_size)
+                _refit(loader, size)
             return
         dataset = self._part(role, origin)
         shuffled = origin.shuffled and len(dataset) > 0
@@ -73,7 +75,7 @@ class Steering:
         if loader.dataset is not dataset:
             # A generator or workers that the app keeps would carry one client's state over to the next.
             vars(loader).update(dataset=dataset, sampler=sampler, generator=None, _iterator=None)
-        _refit(loader, self._batch_size if role == "train" else origin.batch_size)
+        _refit(loader, size if role == "train" else origin.batch_size)
 
     def _role(self, origin: Origin, trains: bool) -> Phase | None:
         marks = self._marks

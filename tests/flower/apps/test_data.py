@@ -6,6 +6,8 @@ from tests.flower.apps.building import (
     CLIENT,
     CLIENTS,
     CONFIG,
+    LEGACY_CLIENT,
+    LEGACY_SERVER,
     LOOPS,
     PLAIN_DATA,
     SERVER,
@@ -55,6 +57,21 @@ STYLES = {
     + """
     held = torch.rand(len(y)) < 0.3
     return DataLoader(TensorDataset(x[~held], y[~held]), size, True), DataLoader(TensorDataset(x[held], y[held]), size)
+""",
+    "copies in a class of the app's own, split differently in each phase": PRELUDE
+    + """
+    class Own(Dataset):
+        def __init__(self, rows):
+            self.inputs, self.answers = x[rows].numpy(), y[rows]
+
+        def __len__(self):
+            return len(self.answers)
+
+        def __getitem__(self, row):
+            return self.inputs[row], self.answers[row]
+
+    held = torch.rand(len(y)) < 0.3
+    return DataLoader(Own(~held), size, True), DataLoader(Own(held), size)
 """,
     "samplers over one data set": PRELUDE
     + """
@@ -165,6 +182,34 @@ def test_an_app_that_cannot_split_its_data_for_this_fleet_runs_as_one_partition(
     assert "partition 0 of 1" in caplog.text
 
 
+def test_a_library_that_draws_numbers_as_it_is_first_imported_does_not_change_the_split(tmp_path, monkeypatch):
+    (tmp_path / "restless.py").write_text("import numpy\nnumpy.random.rand()")
+    monkeypatch.syspath_prepend(tmp_path)
+    style = STYLES["copies split by an unseeded generator"]
+    build(tmp_path / "app", data=edited(style, "    rows = ", "    import restless\n    rows = "))
+
+    assert_exact(*replay_app(tmp_path))
+
+
+def test_a_shuffled_evaluation_loader_is_found_after_a_pass_over_the_training_one(tmp_path):
+    both = "    first, loader = load_data(context)\n    list(first)\n"
+    client = edited(CLIENT, "    _, loader = load_data(context)\n", both)
+    build(tmp_path / "app", data=edited(PLAIN_DATA, "32)", "32, shuffle=True)"), client=client)
+
+    assert_exact(*replay_app(tmp_path))
+
+
+def test_a_run_config_unlike_the_recorded_one_is_pointed_out_and_the_replays_own_is_kept(tmp_path, caplog):
+    caplog.set_level("INFO", "tracekit")
+    build(tmp_path / "app", config={**CONFIG, "rate": 0.1, "decay": 0})
+    recorded = {"rate": 0.5, "decay": 0, "local-epochs": 1, "data-path": None}
+
+    result, _ = replay_app(tmp_path, Trace(CLIENTS, run={"workload": "my-app", "config": recorded}), rounds=1)
+
+    assert "add --run-config rate=0.5." in caplog.text
+    assert result.run.config == {"rate": 0.1, "decay": 0, "data-path": None}
+
+
 def test_a_loader_of_other_data_is_left_alone(tmp_path):
     public = "    public = DataLoader(range(7), 7, shuffle=True)\n    assert len(public.dataset) == 7\n"
     build(tmp_path / "app", client=edited(CLIENT, "    config = ", f"{public}    config = "))
@@ -265,3 +310,33 @@ def test_a_larger_fleet_drawn_from_the_trace_gets_disjoint_samples(tmp_path):
     samples = [sample for entry in entries for sample in entry["passes"][0]]
     assert sorted(entry["partition-id"] for entry in entries) == list(range(7))
     assert len(set(samples)) == len(samples) == sum(client.volume for client in result.clients)
+
+
+def test_a_client_that_fails_shows_its_work_and_the_apps_lines_alone(tmp_path):
+    app = build(tmp_path / "app", data=edited(PLAIN_DATA, "shuffle=True", "shuffle=True, drop_last=True"))
+
+    with pytest.raises(ReplayError, match=r"(?s)Client 2 failed in round 1, training on 19 samples.*ValueError") as end:
+        replay_app(tmp_path, batch_size=20)
+
+    assert f'File "{app}' in str(end.value)
+    assert "tracekit_flower" not in str(end.value)
+
+
+def test_what_the_trace_does_not_know_stays_as_the_app_has_it(tmp_path, caplog):
+    data = edited(PLAIN_DATA, 'context.run_config["batch-size"]', "6")
+    build(tmp_path / "app", data=data, client=LEGACY_CLIENT, server=LEGACY_SERVER)
+    turn = {"id": "0", "seconds": 3}
+    trace = Trace([{"id": "0", "label_counts": {"0": 14}}], [{"round": 1, "clients": [turn]}])
+
+    result, files = replay_app(tmp_path, trace)
+
+    assert [(entry["batch_size"], len(entry["passes"])) for entry in logged(files, "train")] == [(6, 9)]
+    assert result.rounds[-1].simulated_seconds == pytest.approx(3)
+    assert "goes its own way" not in caplog.text
+
+
+def test_classes_that_are_named_by_other_numbers_than_their_labels_go_by_their_labels(tmp_path):
+    named = '    whole.classes = ["0", "10", "1"]\n    part ='
+    build(tmp_path / "app", data=edited(PLAIN_DATA, "    part =", named))
+
+    assert_exact(*replay_app(tmp_path))

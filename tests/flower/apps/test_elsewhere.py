@@ -84,7 +84,6 @@ def test_apps_that_hand_their_loader_to_a_framework_are_steered(tmp_path, loop):
     build(tmp_path / "app", client=edited(CLIENT, PLAIN_LOOP, loop))
     save(FLEET, tmp_path / "fleet.h5")
     command = "replay fleet.h5 --app app -o out.h5 --workers 1 --strategy fedprox:mu=0.1"
-    command += " --except batch-size" * (loop == OPACUS)  # Opacus rounds it.
 
     # In a process of its own, because importing Opacus changes what the recorder reports.
     ended = subprocess.run(
@@ -94,4 +93,5 @@ def test_apps_that_hand_their_loader_to_a_framework_are_steered(tmp_path, loop):
     assert ended.returncode == 0, ended.stderr
     result = load(tmp_path / "out.h5")
     assert [(client.volume, client.epochs) for client in result.clients] == [(60, 1), (41, 3), (19, 2)]
+    assert ("batch-size" in result.run.unverified_factors) == (loop == OPACUS)
     assert loop == OPACUS or holdings(result) == holdings(FLEET)

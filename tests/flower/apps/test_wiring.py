@@ -40,7 +40,7 @@ def load_data(context):
     data = np.load("data/points.npz")
     partitioner.dataset = Dataset.from_dict({"x": data["x"], "label": data["y"]})
     own = partitioner.load_partition(context.node_config["partition-id"]).with_format("numpy")[:]
-    return assignment(context), own["x"], own["label"], own["x"], own["label"]
+    return partitioner.assignment(0), own["x"], own["label"], own["x"], own["label"]
 """
 CLIENT = """
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
@@ -125,6 +125,18 @@ def test_what_an_app_is_given_but_does_not_declare_is_unverified(tmp_path):
     assert "batch-size" not in result.run.factors
 
 
+def test_a_batch_size_that_was_evened_out_as_by_opacus_is_unverified_and_any_other_is_caught(tmp_path):
+    evened = "declare(batch_size=round(len(y) / -(-len(y) // work.batch_size))"
+    build_sklearn(tmp_path, client=edited(CLIENT, "declare(batch_size=work.batch_size", evened))
+    build_sklearn(
+        tmp_path / "fixed", client=edited(CLIENT, "declare(batch_size=work.batch_size", "declare(batch_size=4")
+    )
+
+    assert replay_app(tmp_path, rounds=1)[0].run.unverified_factors == ["batch-size"]
+    with pytest.raises(ReplayError, match="batch-size did not take effect"):
+        replay_app(tmp_path / "fixed")
+
+
 def test_an_app_that_ignores_the_indices_is_caught(tmp_path):
     build_sklearn(tmp_path, data=DATA.replace("[work.indices]", ""))
 
@@ -176,3 +188,4 @@ def test_in_a_replay_the_partitioner_follows_the_plan_and_not_its_own_trace(tmp_
     _, files = replay_app(tmp_path, exclude="volume", rounds=1)
 
     assert [len(entry["labels"]) for entry in logged(files, "train")] == [40, 40, 40]
+    assert [len(entry["passes"]) for entry in logged(files, "train")] == [client["epochs"] for client in CLIENTS]
