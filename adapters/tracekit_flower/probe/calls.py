@@ -69,7 +69,8 @@ class Call:
             stack.callback(shared.current_call.reset, shared.current_call.set(self))
             if self.phase in PHASES:
                 with guarded("watch the training loop"):
-                    self._loop = Loop(self.phase, lambda: self._policy().label_key)
+                    untaught = self.phase == "evaluate" and self.memory.loss is None
+                    self._loop = Loop(self.phase, lambda: self._policy().label_key, untaught)
                     stack.enter_context(watching(self._loop))
             started = time.perf_counter()
             try:

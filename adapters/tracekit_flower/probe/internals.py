@@ -9,6 +9,7 @@ from flwr.app import Context, Message
 from flwr.client import Client, NumPyClient
 from flwr.clientapp import ClientApp
 
+WEIGHT_KEYS = ("num-examples", "num_examples")
 _SECAGG_RECORD = "secaggplus_configs"
 _PROTECTIONS = {
     "secagg_mod": "secure aggregation",
@@ -39,7 +40,7 @@ def phase_of(message: Message) -> str:
 def weight_of(reply: Message) -> Any:
     """The number of examples that a reply names, in the Message API's spelling or the legacy one."""
     records = reply.content.metric_records.values()
-    return next((record[key] for record in records for key in ("num-examples", "num_examples") if key in record), None)
+    return next((record[key] for record in records for key in WEIGHT_KEYS if key in record), None)
 
 
 def contents_of(app: Any) -> list[Any] | None:

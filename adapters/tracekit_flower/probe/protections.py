@@ -14,7 +14,8 @@ OPACUS = "Opacus"
 _MAX_REACH = 1000
 
 
-def protection_of(module: Any) -> str | None:
+@functools.lru_cache(maxsize=1024)
+def protection_of(module: str | None) -> str | None:
     return OPACUS if _package(module) == "opacus" else internals.protection_of(str(module))
 
 

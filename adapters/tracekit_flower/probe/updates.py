@@ -4,11 +4,13 @@ import io
 import math
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from flwr.app import Message
 
 Model = Mapping[str, bytes]
+"""Serialized arrays by name. These are the app's own bytes, never copies."""
 
 _CHUNK = 1 << 16
 
@@ -19,6 +21,12 @@ def models_in(message: Message) -> dict[str, Model]:
         key: {name: array.data for name, array in record.items()}
         for key, record in message.content.array_records.items()
     }
+
+
+def legacy_model(carrier: Any) -> Model:
+    """The model in a legacy instruction or result, under the names that it has on a Grid."""
+    tensors = carrier.parameters.tensors if hasattr(carrier, "parameters") else ()
+    return {str(position): tensor for position, tensor in enumerate(tensors)}
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """How a report, and the id of a client that failed, reach the server."""
 
 import re
+from typing import Any
 from urllib.parse import quote, unquote
 
 from flwr.app import ConfigRecord, Error, Message, RecordDict
@@ -10,11 +11,25 @@ ID_QUERY = "query.tracekit"
 """The type of a message that a recorded ClientApp answers with its id, without running the app."""
 
 _TAG = re.compile(r"\[tracekit-id=([\w.~%-]{1,3000})\]", re.ASCII)
+_IN_STATUS = "\ntracekit-report "
 
 
 def attach(reply: Message, report: str) -> None:
     # The app may keep using the RecordDict that it replied with.
     reply.content = RecordDict({**reply.content, REPORT_KEY: ConfigRecord({"report": report})})
+
+
+def status_with(text: str, report: str) -> str:
+    """A legacy result's status text. A metric would break the strategies that average every metric they get."""
+    return f"{text}{_IN_STATUS}{report}"
+
+
+def split_status(text: Any) -> tuple[Any, str | None]:
+    """The status text as the app gave it, and the report."""
+    if not isinstance(text, str) or _IN_STATUS not in text:
+        return text, None
+    own, _, report = text.rpartition(_IN_STATUS)
+    return own, report
 
 
 def id_in_error(reason: str | None) -> str | None:

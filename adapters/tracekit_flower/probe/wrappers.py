@@ -1,4 +1,4 @@
-"""Recording each kind of Flower client."""
+"""A recorded stand-in for each kind of Flower client."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -13,70 +13,7 @@ from . import declarations, internals, protections, shared, wire
 from .calls import Call
 from .notes import guarded
 from .options import Options
-from .updates import Model, models_in
-
-
-def record_client(app: Any, **options: Any) -> Any:
-    """Return a ClientApp, `client_fn`, Client or NumPyClient that works as `app` does, and reports on itself.
-
-    Parameters
-    ----------
-    labels : "exact", "noised", "distinct" or "none"
-        What is sent about labels. By default exact counts, but nothing under SecAgg, a DP mod or Opacus.
-    min_count : int
-        Suppress label counts below this.
-    epsilon : float
-        The privacy parameter of noised counts.
-    label_list : sequence, or str such as "0,1,2"
-        Every possible label. Noised counts need it.
-    label_key : str or int
-        Where a batch holds its labels: a mapping's key or a tuple's position.
-    update_norms : bool
-        Whether the norm of the update is kept. By default yes, but not under SecAgg, a DP mod or Opacus.
-    client_id : str
-        The id of a client that has no node config, as under `start_client`.
-    announce : bool
-        False keeps the node's log quiet, for simulations.
-    """
-    checked = Options(**options)
-    if isinstance(app, type) or not (callable(app) or isinstance(app, Client | NumPyClient)):
-        raise TypeError(f"Cannot record {app!r:.80}: expected a ClientApp, a client_fn, a Client or a NumPyClient.")
-    claim = declarations.Claim()
-    if isinstance(app, ClientApp):
-        return RecordedApp(app, checked, claim.fields)
-    if isinstance(app, Client | NumPyClient):
-        return _recorded_client(app, checked, claim.fields)
-    return RecordedClientFn(app, checked, claim.fields)
-
-
-def attach_report(
-    message: Message,
-    reply: Message,
-    context: Context,
-    *,
-    seconds: float,
-    steps: int | None = None,
-    client_id: str | None = None,
-    **declared: Any,
-) -> Message:
-    """Add a report to `reply`, for a caller that trains several clients at once and so cannot be watched.
-
-    The further keywords are those of `declare`. They hold for this reply only.
-    """
-    with guarded("report on this client"):
-        fields, problems = declarations.read(declared)
-        layer = Options(client_id=client_id, announce=bool(problems))
-        if (outer := shared.current_call.get()) is not None:
-            outer.join(replace(layer, announce=True), fields)
-            outer.steps = steps
-            return reply
-        call = Call(internals.phase_of(message), context, [layer], fields)
-        try:
-            call.seconds, call.steps, call.problems = seconds, steps, problems
-            wire.attach(reply, call.report(models_in(message), models_in(reply)))
-        finally:
-            call.close()
-    return reply
+from .updates import legacy_model, models_in
 
 
 def _blank_context() -> Context:
@@ -167,16 +104,16 @@ class RecordedClientFn(_Recorded):
             # The app called it, not Flower: what was declared belongs to this client, not to the function.
             declared = {**declared, **call.memory.declared}
         for layer in reversed(call.layers):
-            client = _recorded_client(client, layer, declared.copy)
+            client = recorded_client(client, layer, declared.copy)
         return client
 
 
-def _recorded_client(client: Any, options: Options, standing: Callable[[], Mapping[str, Any]]) -> Any:
+def recorded_client(client: Any, options: Options, standing: Callable[[], Mapping[str, Any]]) -> Any:
     return (RecordedNumPyClient if isinstance(client, NumPyClient) else RecordedClient)(client, options, standing)
 
 
 class RecordedClient(_Recorded, Client):
-    """The report travels as a metric, because `start_client` and `start_simulation` carry nothing else."""
+    """The report travels in the status, because `start_client` and `start_simulation` carry no further records."""
 
     def get_properties(self, ins: Any) -> Any:
         return self._inner.get_properties(ins)
@@ -193,23 +130,20 @@ class RecordedClient(_Recorded, Client):
     def _record(self, phase: str, method: Callable[[Any], Any], ins: Any) -> Any:
         call, sent = None, {}
         with guarded("begin recording"):
-            sent = _models_of(ins)
+            sent = {"parameters": legacy_model(ins)}
             call = self._begin(phase, self._own_context, self._inner)
         if call is None:
             return method(ins)
         try:
             result = call.run(lambda: method(ins))
             with guarded("report on this client"):
-                report = call.report(sent, _models_of(result), result.num_examples, result.status.code.name != "OK")
-                result = replace(result, metrics={**result.metrics, wire.REPORT_KEY: report})
+                returned = {"parameters": legacy_model(result)}
+                report = call.report(sent, returned, result.num_examples, result.status.code.name != "OK")
+                status = replace(result.status, message=wire.status_with(result.status.message, report))
+                result = replace(result, status=status)
             return result
         finally:
             call.close()
-
-
-def _models_of(carrier: Any) -> dict[str, Model]:
-    tensors = carrier.parameters.tensors if hasattr(carrier, "parameters") else ()
-    return {"parameters": {str(position): data for position, data in enumerate(tensors)}}
 
 
 class RecordedNumPyClient(_Recorded, NumPyClient):

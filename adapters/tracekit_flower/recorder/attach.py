@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 from flwr.app import Context
@@ -15,10 +16,10 @@ from flwr.serverapp.strategy import Strategy
 from tracekit.errors import TracekitError
 from tracekit.files import PathLike
 from tracekit_flower.probe import record_client
+from tracekit_flower.probe.patches import Shared, intercepted, patched
 from tracekit_flower.recorder.grid import is_simulated
 from tracekit_flower.recorder.hooks import own_watcher
 from tracekit_flower.recorder.options import Options, recording
-from tracekit_flower.recorder.patches import Shared, intercepted, patched
 from tracekit_flower.recorder.proxies import is_simulation, watch_proxies
 from tracekit_flower.recorder.recorder import Recorder
 from tracekit_flower.recorder.watcher import layers, with_argument
@@ -51,7 +52,8 @@ def record(app: App, path: PathLike | None = None, **options: Any) -> App:
     chosen = Options.given(path, options)
     if isinstance(app, ServerApp):
         return RecordedServerApp(app, chosen)  # type: ignore[return-value]
-    (_attach_to_start if isinstance(app, Strategy) else _attach_to_servers)(app, chosen)
+    if own_watcher() is None:
+        _mark(app, chosen)
     return app
 
 
@@ -80,25 +82,6 @@ class RecordedServerApp(ServerApp):
         return self.app.lifespan()
 
 
-def _attach_to_start(strategy: Any, options: Options) -> None:
-    def start(*arguments: Any, **keywords: Any) -> Any:
-        with ExitStack() as stack:
-            if own_watcher() is None:
-
-                def recorded(grid: Grid) -> Grid:
-                    recorder = stack.enter_context(_on_grid(options, grid, {}))
-                    return recorder.grid(grid, roll_call=options.roll_call)
-
-                arguments, keywords = with_argument(unrecorded, "grid", recorded, arguments, keywords)
-            # Looked up again, now that the recorder's hooks are in place.
-            del strategy.start
-            stack.callback(setattr, strategy, "start", start)
-            return strategy.start(*arguments, **keywords)
-
-    unrecorded = strategy.start
-    strategy.start = start
-
-
 _marked: dict[int, Options] = {}
 
 
@@ -106,6 +89,24 @@ def _options_for(strategy: object) -> Options | None:
     """The options that `strategy` was recorded with, unless something further out is recording already."""
     marked = (_marked[id(layer)] for layer in layers(strategy) if id(layer) in _marked)
     return None if own_watcher() else next(marked, None)
+
+
+def _start(strategy: Strategy, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if (options := _options_for(strategy)) is None:
+        return method(*arguments, **keywords)
+    with ExitStack() as stack:
+
+        def recorded(grid: Grid) -> Grid:
+            return stack.enter_context(_on_grid(options, grid, {})).grid(grid, roll_call=options.roll_call)
+
+        arguments, keywords = with_argument(method, "grid", recorded, arguments, keywords)
+        # Looked up again, now that the recorder's hooks are in place.
+        return (strategy.start if own_watcher() else method)(*arguments, **keywords)
+
+
+@cache
+def _starts_of(family: type) -> Shared:
+    return Shared(lambda: intercepted(family, {"start": _start}))
 
 
 def _fit(server: Server, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -134,10 +135,11 @@ def _watching_servers() -> Iterator[None]:
 _SERVERS = Shared(_watching_servers)
 
 
-def _attach_to_servers(strategy: Any, options: Options) -> None:
-    """A strategy cannot tell when its run ends, so Servers and workflows are watched for as long as it lives."""
+def _mark(strategy: Any, options: Options) -> None:
+    """Watch whatever may run `strategy`, be it a Server or a strategy around it, for as long as it lives."""
     stack = ExitStack()
-    stack.enter_context(_SERVERS.held())
+    for patch in map(_starts_of, Strategy.__subclasses__()) if isinstance(strategy, Strategy) else [_SERVERS]:
+        stack.enter_context(patch.held())
     _marked[id(strategy)] = options
     stack.callback(_marked.pop, id(strategy), None)
     weakref.finalize(strategy, stack.close)

@@ -5,10 +5,10 @@ from time import monotonic
 from typing import Any
 
 from tracekit.schema import Round
+from tracekit_flower.probe.internals import WEIGHT_KEYS
 from tracekit_flower.recorder import profiles, values
 from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
 from tracekit_flower.recorder.ledger import Ledger
-from tracekit_flower.recorder.messages import WEIGHT_KEYS
 from tracekit_flower.recorder.roster import Node
 from tracekit_flower.recorder.rounds import OpenRound, fill
 from tracekit_flower.recorder.silences import Silences

@@ -1,15 +1,12 @@
 """A request to a client and its answer, in the same terms whether they crossed a Grid or a legacy proxy."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tracekit.schema import Metric, Phase, Status
+from tracekit_flower.probe.updates import Model
 from tracekit_flower.recorder.reports import Report
 from tracekit_flower.recorder.roster import Member, Node
-
-Model = Mapping[str, bytes]
-"""Serialized arrays by name. These are the app's own bytes, never copies."""
 
 
 @dataclass(slots=True)

@@ -10,11 +10,11 @@ from flwr.serverapp import Grid
 
 from tracekit_flower.engines.grids import GridWrapper
 from tracekit_flower.probe import ID_QUERY
+from tracekit_flower.probe.patches import patched
 from tracekit_flower.recorder.book import Book
 from tracekit_flower.recorder.exchanges import Exchange
 from tracekit_flower.recorder.guard import Guard
 from tracekit_flower.recorder.messages import answer_in, requests_in, take_report
-from tracekit_flower.recorder.patches import patched
 
 Sent = list[tuple[Metadata, Exchange]]
 _ROLL_CALL_SECONDS = 60.0

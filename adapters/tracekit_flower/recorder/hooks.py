@@ -10,7 +10,7 @@ from flwr.server import History
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Strategy
 
-from tracekit_flower.recorder.patches import Hook, Shared, intercepted, patched
+from tracekit_flower.probe.patches import Hook, Shared, intercepted, patched
 from tracekit_flower.recorder.watcher import Watcher
 
 _STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")

@@ -9,11 +9,12 @@ from flwr.common.constant import ErrorCode
 
 from tracekit.schema import Phase, Status
 from tracekit_flower.probe import REPORT_KEY, id_in_error
+from tracekit_flower.probe.updates import Model
+from tracekit_flower.probe.wire import split_status
 from tracekit_flower.recorder import reports, values
-from tracekit_flower.recorder.exchanges import Answer, Model, Request
+from tracekit_flower.recorder.exchanges import Answer, Request
 from tracekit_flower.recorder.reports import Report
 
-WEIGHT_KEYS = ("num-examples", "num_examples")
 _ROUND_KEYS = ("server-round", "server_round")
 _LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")
 _LEGACY_STATUS = ("fitres.status", "evaluateres.status")
@@ -74,9 +75,11 @@ def take_report(reply: Message) -> Report | None:
 
 def _report_text(reply: Message, *, remove: bool) -> object:
     content, found = reply.content, None
-    for key in _LEGACY_METRICS:
-        if key in content and isinstance(record := content[key], ConfigRecord) and REPORT_KEY in record:
-            found = record.pop(REPORT_KEY) if remove else record[REPORT_KEY]
+    for key in _LEGACY_STATUS:
+        if key in content and isinstance(record := content[key], ConfigRecord):
+            own, found = split_status(record.get("message"))
+            if remove and found is not None:
+                record["message"] = own
     if REPORT_KEY in content and isinstance(record := content[REPORT_KEY], ConfigRecord):
         found = record.get("report")
         if remove:
@@ -124,9 +127,3 @@ def size_of(record: Mapping[str, Any]) -> int:
         for item in value if isinstance(value, list) else (value,):
             size += len(item) if isinstance(item, str | bytes) else 8
     return size
-
-
-def legacy_model(carrier: Any) -> Model:
-    """The model in a legacy instruction or result, under the names that it has on a Grid."""
-    tensors = carrier.parameters.tensors if hasattr(carrier, "parameters") else ()
-    return {str(position): tensor for position, tensor in enumerate(tensors)}

@@ -10,12 +10,13 @@ from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from tracekit.schema import Phase, Status
-from tracekit_flower.probe import REPORT_KEY, id_in_error
+from tracekit_flower.probe.patches import patched
+from tracekit_flower.probe.updates import legacy_model
+from tracekit_flower.probe.wire import id_in_error, split_status
 from tracekit_flower.recorder import reports, values
 from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
 from tracekit_flower.recorder.grid import is_simulated
-from tracekit_flower.recorder.messages import legacy_model, size_of
-from tracekit_flower.recorder.patches import patched
+from tracekit_flower.recorder.messages import size_of
 from tracekit_flower.recorder.recorder import Recorder
 from tracekit_flower.recorder.roster import Node
 
@@ -98,7 +99,8 @@ def _send(recorder: Recorder, proxy: ClientProxy, phase: Phase, ins: Any, number
 
 
 def _receive(recorder: Recorder, exchange: Exchange | None, result: Any, arrived: float) -> None:
-    report = reports.parse(result.metrics.pop(REPORT_KEY, None))
+    result.status.message, text = split_status(result.status.message)
+    report = reports.parse(text)
     if exchange is not None:
         model, loss = legacy_model(result), {"loss": result.loss} if hasattr(result, "loss") else {}
         status: Status = "ok" if result.status.code == Code.OK and not (report and report.failed) else "error"

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tracekit.schema import Metric, Phase
-from tracekit_flower.recorder.exchanges import Answer, Exchange, Model, Request
+from tracekit_flower.probe.updates import Model
+from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
 from tracekit_flower.recorder.roster import Member
 from tracekit_flower.recorder.updates import MeanUpdate
 

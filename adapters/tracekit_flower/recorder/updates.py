@@ -5,8 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit_flower.probe.updates import pairs
-from tracekit_flower.recorder.exchanges import Model
+from tracekit_flower.probe.updates import Model, pairs
 
 
 class MeanUpdate:

@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
 
+from tracekit_flower.probe.internals import WEIGHT_KEYS
+from tracekit_flower.probe.updates import legacy_model
 from tracekit_flower.recorder import values
 from tracekit_flower.recorder.book import Book
 from tracekit_flower.recorder.guard import Guard
-from tracekit_flower.recorder.messages import WEIGHT_KEYS, legacy_model
 
 _RESULT_GROUPS = {
     "train": "train_metrics_clientapp",

@@ -53,6 +53,13 @@ def look_at(batches):
         pass
 
 
+@torch.no_grad()
+def score(batches, loss=classify, outputs=5):
+    model = nn.Linear(4, outputs)
+    for batch in batches:
+        loss(model, batch)
+
+
 def observed(work, **options):
     """The report on `work`, once it is clear that recording changed neither its model nor the random state."""
     outcomes = []

@@ -15,6 +15,7 @@ except ImportError:
 
 from tracekit.schema import Profile
 from tracekit_flower.probe import REPORT_KEY, record_client
+from tracekit_flower.probe.wire import split_status
 
 
 def instruction(kind, content=None):
@@ -56,7 +57,7 @@ def report_in(reply):
     if REPORT_KEY in records:
         text = records[REPORT_KEY]["report"]
     else:
-        (text,) = (record[REPORT_KEY] for record in records.values() if REPORT_KEY in record)
+        (text,) = (split_status(record["message"])[1] for key, record in records.items() if key.endswith(".status"))
     report = json.loads(text)
     Profile.model_validate(report.get("profile", {}))
     return report

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 from torch.utils.data import TensorDataset, default_collate
 
-from tests.flower.probe.loops import COUNTS, Stream, X, Y, classify, counts_of, fit, loader, look_at, observed
+from tests.flower.probe.loops import COUNTS, Stream, X, Y, classify, counts_of, fit, loader, look_at, observed, score
 from tests.flower.probe.nodes import node_of
 
 BINARY = (Y == 0).float()[:, None]
@@ -98,6 +98,11 @@ def multi_label(model, batch):
     return functional.binary_cross_entropy_with_logits(model(batch[0]), batch[1])
 
 
+def pinball(model, batch):
+    error, levels = batch[1][:, None] - model(batch[0]), torch.linspace(0.1, 0.9, 5)
+    return torch.max(levels * error, (levels - 1) * error).mean()
+
+
 def unsupervised(model, batch):
     return model(batch[0]).exp().mean()
 
@@ -109,6 +114,8 @@ NOT_CLASSES = {
     "integers under MSE": (loader(), regress(functional.mse_loss)),
     "integers under L1": (loader(), regress(functional.l1_loss)),
     "integers under a hand-made MSE": (loader(), regress(lambda guess, truth: ((guess - truth) ** 2).mean())),
+    "counts under a Poisson loss": (loader(), regress(functional.poisson_nll_loss)),
+    "integers under a quantile loss": (loader(), pinball),
     "tokens": (loader(TensorDataset(X, TOKENS)), by_token),
     "tokens named labels": (loader(rows(x=X, labels=TOKENS)), lambda model, b: by_token(model, (b["x"], b["labels"]))),
     "flattened tokens": (loader(TensorDataset(X, TOKENS), collate_fn=flattened), by_token),
@@ -130,6 +137,32 @@ def test_other_targets_never_become_label_counts(case):
     trained, evaluated = node.profile("train"), node.profile("evaluate")
     assert (trained["volume"], evaluated["eval_volume"]) == (50, 50)
     assert "label_counts" not in trained and "eval_label_counts" not in evaluated
+
+
+@pytest.mark.parametrize("case", NOT_CLASSES)
+def test_nor_do_they_when_a_client_evaluates_before_it_has_trained(case):
+    profile = node_of(lambda: score(*NOT_CLASSES[case])).profile("evaluate")
+    assert profile["eval_volume"] == 50 and "eval_label_counts" not in profile
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        classify,
+        lambda model, batch: torch.nn.CrossEntropyLoss()(model(batch[0]), batch[1]),
+        lambda model, batch: functional.nll_loss(input=model(batch[0]).log_softmax(1), target=batch[1]),
+    ],
+    ids=["a function", "a module", "keywords"],
+)
+def test_a_client_that_has_never_trained_goes_by_its_evaluation_loss(loss):
+    assert node_of(lambda: score(loader(), loss)).profile("evaluate")["eval_label_counts"] == COUNTS
+
+
+def test_an_evaluation_without_a_loss_has_labels_once_training_has_shown_them_to_be_classes():
+    work = iter([lambda: look_at(loader()), lambda: fit(loader()), lambda: look_at(loader())])
+    node = node_of(lambda: next(work)())
+    first, _, last = map(node.profile, ["evaluate", "train", "evaluate"])
+    assert (first.get("eval_label_counts"), last["eval_label_counts"]) == (None, COUNTS)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from tests.flower.probe.loops import (
     look_at,
     observed,
     partial,
+    score,
 )
 from tests.flower.probe.nodes import node_of
 from tracekit_flower.probe import declare
@@ -258,9 +259,9 @@ def test_each_sample_is_read_no_more_often_than_the_app_reads_it():
 @pytest.mark.parametrize(
     "work",
     [
-        lambda: look_at(loader(HELD_OUT, 5)),
-        lambda: [look_at(loader(HELD_OUT)) for _ in range(2)],
-        lambda: (next(iter(loader())), look_at(loader(HELD_OUT))),
+        lambda: score(loader(HELD_OUT, 5)),
+        lambda: [score(loader(HELD_OUT)) for _ in range(2)],
+        lambda: (next(iter(loader())), score(loader(HELD_OUT))),
         lambda: (fit(loader()), look_at(loader(HELD_OUT))),
     ],
     ids=["once", "twice", "after a peek", "after fine-tuning"],
@@ -275,7 +276,7 @@ def test_evaluation_data_is_counted(work):
 
 @pytest.mark.parametrize(("examples", "volume", "doubts"), [(50, 50, 0), (12, 12, 0), (2, 12, 2)])
 def test_the_number_of_examples_in_the_reply_picks_among_evaluated_data_sets(examples, volume, doubts):
-    profile = node_of(lambda: (look_at(loader()), look_at(loader(HELD_OUT))), examples=examples).profile("evaluate")
+    profile = node_of(lambda: (score(loader()), score(loader(HELD_OUT))), examples=examples).profile("evaluate")
     assert (profile["eval_volume"], len(partial(profile))) == (volume, doubts)
 
 
@@ -287,21 +288,40 @@ def test_clients_in_threads_see_only_their_own_loops():
     assert [(one["epochs"], one["label_counts"]) for one in profiles] == [(3, COUNTS), (3, HELD_OUT_COUNTS)]
 
 
-def test_pytorch_is_left_as_it_was_even_when_the_app_raises():
+@pytest.mark.parametrize("phase", ["train", "evaluate"])
+def test_pytorch_is_left_as_it_was_even_when_the_app_raises(phase):
     def hooks():
         optimizers = sys.modules["torch.optim.optimizer"]
         iterator = type(iter(loader()))
+        losses = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
         steps = (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
-        return iterator.__next__, iterator._next_index, torch.autograd.backward, *map(len, steps)
+        return iterator.__next__, iterator._next_index, torch.autograd.backward, *losses, *map(len, steps)
 
     def work():
+        look_at(loader())
         assert hooks() != before
         raise ZeroDivisionError
 
     before = hooks()
     with pytest.raises(ZeroDivisionError):
-        node_of(work).send()
+        node_of(work).send(phase)
     assert hooks() == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [tuple, lambda pair: [pair[0], pair[1][:, None]], lambda pair: [pair[0], pair[1].tolist()]],
+    ids=["a tuple", "a column", "a list"],
+)
+def test_batches_that_differ_from_the_first_in_form_are_counted_too(change):
+    def collate(samples):
+        pair = torch.utils.data.default_collate(samples)
+        return change(pair) if pair[1].any() else pair
+
+    def loss(model, batch):
+        return classify(model, (batch[0], torch.as_tensor(batch[1]).flatten()))
+
+    assert observed(lambda: fit(loader(collate_fn=collate), loss=loss))["label_counts"] == COUNTS
 
 
 def test_a_batch_that_cannot_be_read_stops_only_the_inference():

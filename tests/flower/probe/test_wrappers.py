@@ -17,6 +17,7 @@ from flwr.common import FitIns, ndarrays_to_parameters
 from tests.flower.probe.nodes import Node, answer, app_of, instruction, legacy_instruction, node_of, report_in
 from tracekit_flower import probe
 from tracekit_flower.probe import ID_QUERY, REPORT_KEY, attach_report, declare, id_in_error, record_client
+from tracekit_flower.probe.wire import split_status
 
 
 class Trainer(NumPyClient):
@@ -54,8 +55,9 @@ def test_each_kind_of_client_reports_once_and_replies_as_before(kind):
     report = report_in(reply)
     assert (report["id"], report["update_norm"], report["profile"]["label_counts"]) == ("3", 2.0, {"0": 2, "1": 1})
     assert report["seconds"] > 0 and not report["failed"] and not report["private"]
-    metrics = reply.content["fitres.metrics"]
-    assert [reply.content.pop(REPORT_KEY, None), metrics.pop(REPORT_KEY, None)].count(None) == 1
+    status = reply.content["fitres.status"]
+    status["message"], in_status = split_status(status["message"])
+    assert [reply.content.pop(REPORT_KEY, None), in_status].count(None) == 1
     assert reply.content == Node(ClientApp(client_fn)).send(legacy_instruction("train")).content
     assert node.profile(legacy_instruction("evaluate")).keys() == {"eval_volume", "eval_label_counts", "origins"}
 
@@ -76,7 +78,7 @@ def test_each_kind_of_client_draws_its_noise_once(kind):
 def test_a_client_works_outside_a_client_app_and_shows_its_attributes():
     client = record_client(Trainer(), client_id="clinic")
     result = client.to_client().fit(FitIns(ndarrays_to_parameters([np.zeros(9)]), {}))
-    report = json.loads(result.metrics[REPORT_KEY])
+    report = json.loads(split_status(result.status.message)[1])
     assert (report["id"], report["update_norm"], client.size) == ("clinic", 3.0, 3)
     assert isinstance(client, NumPyClient) and client.fit([np.zeros(1)], {})[1:] == (3, {"loss": 0.5})
 

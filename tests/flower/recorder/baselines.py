@@ -19,7 +19,7 @@ from tracekit_flower.engines.processes import free_address
 
 class OneOrder(FedAvg):
     def aggregate_fit(self, server_round, results, failures):
-        assert all("tracekit" not in result.metrics for _, result in results)
+        assert all(result.status.message == "Success" for _, result in results)
         return super().aggregate_fit(server_round, sorted(results, key=lambda pair: pair[1].num_examples), failures)
 
 

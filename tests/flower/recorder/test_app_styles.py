@@ -1,5 +1,6 @@
 """Each way of writing a Flower app gives the true values, and the same model as without the recorder."""
 
+import gc
 import random
 from functools import partial
 
@@ -21,7 +22,7 @@ from tests.flower.recorder import fleet
 from tracekit import load
 from tracekit_flower import record
 from tracekit_flower.engines.grids import GridWrapper
-from tracekit_flower.recorder import record_metrics
+from tracekit_flower.recorder import Recorder, record_metrics
 
 MEAN_STEP = np.average([1 / 8, 2 / 8, 3 / 8], weights=fleet.VOLUMES)
 
@@ -243,6 +244,44 @@ def test_a_server_with_its_own_fit_is_read_from_its_history(path):
 
     fleet.run(record(ServerApp(server_fn=server_fn), path), record(legacy_client()))
     assert list(load(path).curves["central.score"].values) == [0.5, 1.0]
+
+
+@pytest.mark.parametrize(
+    "client",
+    [lambda: record(legacy_client()), lambda: ClientApp(client_fn=record(fleet.client_fn))],
+    ids=["ClientApp", "client_fn"],
+)
+def test_a_server_that_is_not_recorded_gets_only_the_metrics_of_the_app(client):
+    models = []
+    fleet.run(with_server_fn(models), client())
+    assert models[0][0] == pytest.approx(2 * MEAN_STEP)
+
+
+def test_a_recorded_strategy_may_be_wrapped_afterwards(path):
+    def wrapped():
+        return strategies.DifferentialPrivacyServerSideFixedClipping(record(FedAvg(), path), 0.1, 1.0, 3)
+
+    fleet.run(with_strategy(wrapped, []), record(fleet.message_client()))
+    trace = load(path)
+    assert (trace.run.strategy, trace.run.finished) == ("DifferentialPrivacyServerSideFixedClipping(FedAvg)", True)
+    assert list(trace.curves["central.mean"].rounds) == [0, 1, 2]
+    assert [(client.volume, client.label_counts) for client in trace.clients] == [(n, None) for n in fleet.VOLUMES]
+
+
+@pytest.mark.parametrize("kind", [FedAvg, legacy.FedAvg])
+def test_flower_is_patched_only_while_a_recorded_strategy_needs_it(kind, path):
+    def state():
+        gc.collect()
+        return [dict(vars(each)) for each in (FedAvg, Server, DefaultWorkflow)]
+
+    before = state()
+    with Recorder():
+        unneeded = record(kind(), path)
+    assert state() == before
+    strategy = record(unneeded, path)
+    assert state() != before
+    del strategy, unneeded
+    assert state() == before
 
 
 def test_record_may_come_before_the_decorator(path):

@@ -1,6 +1,8 @@
 """Finding the size of a batch, and the parts of it that have one value a sample."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -81,3 +83,41 @@ def _copy(part: Any) -> Any:
 
 def values_of(column: Any) -> list[Any]:
     return column if isinstance(column, list) else list(column.tolist())
+
+
+def positions_of(indices: Any) -> "array[int] | None":
+    """The numbers of the samples that a sampler drew, if it drew several by number."""
+    try:
+        return array("q", indices if isinstance(indices, (list, range, array)) else indices.tolist())
+    except (AttributeError, TypeError):
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Where the first batch of a pass had its columns. Going straight there is much cheaper than looking again."""
+
+    kind: type
+    places: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, batch: Any, columns: Iterable[str]) -> "Layout | None":
+        if type(batch) not in (list, tuple, dict):
+            return None
+        keys = {str(key): key for key in (batch if isinstance(batch, dict) else range(len(batch)))}
+        return cls(type(batch), tuple((name, keys[name]) for name in columns)) if keys.keys() >= set(columns) else None
+
+    def columns(self, batch: Any, size: int) -> dict[str, Any] | None:
+        """What `columns_of` gives for these places, or None if this batch is not that simple."""
+        if type(batch) is not self.kind:
+            return None
+        columns = {}
+        try:
+            for name, key in self.places:
+                part = batch[key]
+                if part.ndim != 1 or not part.is_cpu or len(values := part.tolist()) != size:
+                    return None
+                columns[name] = values
+        except (LookupError, AttributeError, RuntimeError):
+            return None
+        return columns

@@ -2,66 +2,28 @@
 
 The hooks sit on the DataLoader's iterator rather than on the loader. So the app still gets PyTorch's own iterator, one
 that it keeps from round to round is seen too, and each batch comes with the positions of its samples.
+
+Function calls are most of what a batch costs, so each hook does its own work and catches its own faults.
 """
 
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ..notes import guarded, report_fault
+from ..patches import Shared, patched
+from .batches import positions_of
 from .imports import after_import
-from .loops import Loop, Source
-from .losses import read_loss, reads_scores
+from .loops import Loop, Pass, Source
+from .losses import Node, read_loss, reads_scores
 
 _GRAPH_NODES = 64
 
 _loop: ContextVar[Loop | None] = ContextVar("tracekit_loop", default=None)
-_drawn: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
-"""For each iterator, the indices of the batches that it has asked for and not yet delivered, by batch number."""
-
-
-class _Installation:
-    """The hooks are in place while at least one thread is in a recorded call."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._users = 0
-        self._undo = ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                if sys.modules.get("torch") is None:
-                    self._undo.enter_context(after_import("torch", self._install))
-                else:
-                    self._install()
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._undo.close()
-
-    def _install(self) -> None:
-        with self._lock, guarded("hook into PyTorch"):
-            if self._users:
-                torch, optimizers = sys.modules["torch"], sys.modules["torch.optim.optimizer"]
-                iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-                self._undo.enter_context(_patched(iterator, "_next_index", _watch_indices))
-                self._undo.enter_context(_patched(iterator, "__next__", _watch_batches))
-                self._undo.enter_context(_patched(torch.autograd, "backward", _watch_backward))
-                self._undo.enter_context(optimizers.register_optimizer_step_pre_hook(_before_step))
-                self._undo.enter_context(optimizers.register_optimizer_step_post_hook(_after_step))
-
-
-_installation = _Installation()
 
 
 @contextmanager
@@ -69,107 +31,139 @@ def watching(loop: Loop) -> Iterator[None]:
     """Tell `loop` of the batches, losses and optimizer steps of this thread."""
     token = _loop.set(loop)
     try:
-        with _installation:
+        with _LOOPS.held(), loop.until_loss:
             yield
     finally:
         _loop.reset(token)
 
 
+def _give_up(loop: Loop, error: Exception) -> None:
+    loop.broken = True  # Half an observation would give wrong values.
+    _loop.set(None)
+    report_fault("follow the training loop", error)
+
+
 @contextmanager
-def _patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(wrap(original)))
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+def _watching_loops() -> Iterator[None]:
+    wanted = True
+    with ExitStack() as stack:
 
+        def install() -> None:
+            with guarded("hook into PyTorch"):
+                if wanted:  # Another thread's import may outlast the call.
+                    stack.enter_context(_watching_batches(sys.modules["torch"]))
+                    stack.enter_context(_watching_steps(sys.modules["torch"]))
 
-def _tell(event: Callable[..., None], *arguments: Any) -> None:
-    loop = _loop.get()
-    if loop is not None and not loop.broken:
+        if sys.modules.get("torch") is None:
+            stack.enter_context(after_import("torch", install))
+        else:
+            install()
         try:
-            event(loop, *arguments)
-        except Exception as error:
-            loop.broken = True  # Half an observation would give wrong values.
-            report_fault("follow the training loop", error)
+            yield
+        finally:
+            wanted = False
 
 
-def _watch_indices(original: Any) -> Any:
+@contextmanager
+def _watching_batches(torch: Any) -> Iterator[None]:
+    kind, gradients = torch.utils.data.dataloader._BaseDataLoaderIter, torch.is_grad_enabled
+    draw, deliver = kind._next_index, kind.__next__
+
+    @wraps(draw)
     def next_index(iterator: Any) -> Any:
-        indices = original(iterator)
-        _tell(_on_indices, iterator, indices)
+        indices = draw(iterator)
+        if (loop := _loop.get()) is not None:
+            try:
+                # Workers ask ahead of what they deliver, so the positions wait on the iterator, by batch number.
+                if (drawn := getattr(iterator, "_tracekit_drawn", None)) is None:
+                    drawn = iterator._tracekit_drawn = {}
+                # A batch sampler may fill the same list again.
+                number = getattr(iterator, "_send_idx", iterator._num_yielded)
+                drawn[number] = indices[:] if isinstance(indices, list) else positions_of(indices)
+            except Exception as error:
+                _give_up(loop, error)
         return indices
 
-    return next_index
-
-
-def _watch_batches(original: Any) -> Any:
+    @wraps(deliver)
     def next_batch(iterator: Any) -> Any:
         try:
-            batch = original(iterator)
+            batch = deliver(iterator)
         except StopIteration:
-            _tell(Loop.on_end, id(iterator))
+            if (loop := _loop.get()) is not None:
+                loop.on_end(id(iterator))
             raise
-        _tell(_on_batch, iterator, batch)
+        if (loop := _loop.get()) is not None:
+            try:
+                number, drawn = iterator._num_yielded - 1, getattr(iterator, "_tracekit_drawn", None)
+                indices = drawn.pop(number, None) if drawn else None
+                if number == 0 or (current := loop.open.get(id(iterator))) is None:
+                    current = _begin_pass(loop, iterator, from_start=number == 0)
+                loop.on_batch(current, batch, indices if current.source.ordered else None, gradients())
+            except Exception as error:
+                _give_up(loop, error)
         return batch
 
-    return next_batch
+    with patched(kind, "_next_index", next_index), patched(kind, "__next__", next_batch):
+        yield
 
 
-def _watch_backward(original: Any) -> Any:
+def _begin_pass(loop: Loop, iterator: Any, from_start: bool) -> Pass:
+    if not loop.passes:
+        loop.until_loss.enter_context(_LOSSES.held())
+        if loop.wants_scores:
+            loop.until_loss.enter_context(_SCORES.held())
+    stream = isinstance(iterator._dataset, sys.modules["torch"].utils.data.IterableDataset)
+    ordered = not stream and getattr(iterator, "_in_order", True)
+    source = Source(iterator._dataset, iterator._index_sampler, iterator._auto_collation, stream, ordered)
+    return loop.on_start(id(iterator), source, from_start)
+
+
+def _compiling(torch: Any) -> Any:
+    """A hook that did its work while torch.compile traces it would break the app's graph."""
+    return getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+
+
+@contextmanager
+def _watching_steps(torch: Any) -> Iterator[None]:
+    optimizers, compiling = sys.modules["torch.optim.optimizer"], _compiling(torch)
+
+    def before(optimizer: Any, _arguments: Any, _keywords: Any) -> None:
+        if not compiling() and (loop := _loop.get()) is not None:
+            try:
+                loop.before_step(optimizer)
+            except Exception as error:
+                _give_up(loop, error)
+
+    def after(optimizer: Any, _arguments: Any, _keywords: Any) -> None:
+        if not compiling() and (loop := _loop.get()) is not None:
+            loop.after_step(id(optimizer))
+
+    with optimizers.register_optimizer_step_pre_hook(before), optimizers.register_optimizer_step_post_hook(after):
+        yield
+
+
+def _watching_losses() -> AbstractContextManager[None]:
+    autograd = sys.modules["torch"].autograd
+    original = autograd.backward
+
+    @wraps(original)
     def backward(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
-        _tell(_on_backward, tensors)
+        if (loop := _loop.get()) is not None and loop.passes:
+            _see_loss(loop, lambda: _nodes_near(tensors))
         return original(tensors, *arguments, **keywords)
 
-    return backward
+    return patched(autograd, "backward", backward)
 
 
-def _before_step(optimizer: Any, *_: Any) -> None:
-    if not _compiling():
-        _tell(Loop.before_step, optimizer)
-
-
-def _after_step(optimizer: Any, *_: Any) -> None:
-    if not _compiling():
-        _tell(Loop.after_step, optimizer)
-
-
-def _compiling() -> bool:
-    """A hook that did its work while torch.compile traces the step would break the app's graph."""
-    compiler: Any = getattr(sys.modules["torch"], "compiler", None)
-    return hasattr(compiler, "is_compiling") and compiler.is_compiling()
-
-
-def _on_indices(_: Loop, iterator: Any, indices: Any) -> None:
-    # Workers ask ahead of what they deliver. A batch sampler may fill the same list again.
-    number = getattr(iterator, "_send_idx", iterator._num_yielded)
-    _drawn.setdefault(iterator, {})[number] = list(indices) if isinstance(indices, list) else indices
-
-
-def _on_batch(loop: Loop, iterator: Any, batch: Any) -> None:
-    torch = sys.modules["torch"]
-    number = iterator._num_yielded - 1
-    indices = _drawn[iterator].pop(number, None) if iterator in _drawn else None
-    if number == 0 or not loop.knows(id(iterator)):
-        stream = isinstance(iterator._dataset, torch.utils.data.IterableDataset)
-        source = Source(iterator._dataset, iterator._index_sampler, iterator._auto_collation, stream)
-        loop.on_start(id(iterator), source, from_start=number == 0)
-    in_order = getattr(iterator, "_in_order", True)
-    loop.on_batch(id(iterator), batch, indices if in_order else None, torch.is_grad_enabled())
-
-
-def _on_backward(loop: Loop, tensors: Any) -> None:
-    if loop.loss is not None:
-        return
-    roots = tensors if isinstance(tensors, list | tuple) else [tensors]
+def _nodes_near(losses: Any) -> list[Node]:
+    roots = losses if isinstance(losses, list | tuple) else [losses]
     pending = deque(getattr(root, "grad_fn", None) for root in roots)
-    nodes: list[tuple[str, tuple[int, ...]]] = []
+    nodes: list[Node] = []
     while pending and len(nodes) < _GRAPH_NODES:
         if (node := pending.popleft()) is not None:
             nodes.append((node.name(), _input_shape(node) if reads_scores(node.name()) else ()))
             pending.extend(parent for parent, _ in node.next_functions)
-    loop.loss = read_loss(nodes, loop.largest_batch)
+    return nodes
 
 
 def _input_shape(node: Any) -> tuple[int, ...]:
@@ -177,3 +171,40 @@ def _input_shape(node: Any) -> tuple[int, ...]:
     parent, output = node.next_functions[0]
     outputs = getattr(parent, "_input_metadata", None)
     return tuple(outputs[output].shape) if outputs else ()
+
+
+@contextmanager
+def _watching_scores() -> Iterator[None]:
+    """Evaluation builds no graph, so its loss is seen as it is called."""
+    functional, compiling = sys.modules["torch.nn.functional"], _compiling(sys.modules["torch"])
+
+    def watched(original: Any) -> Any:
+        @wraps(original)
+        def loss(input: Any, target: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not compiling() and (loop := _loop.get()) is not None and loop.wants_scores and loop.passes:
+                _see_loss(loop, lambda: _nodes_of(input, target))
+            return original(input, target, *arguments, **keywords)
+
+        return loss
+
+    with ExitStack() as stack:
+        for name in ("cross_entropy", "nll_loss"):
+            stack.enter_context(patched(functional, name, watched(getattr(functional, name))))
+        yield
+
+
+def _nodes_of(scores: Any, target: Any) -> list[Node]:
+    """The node that a graph would have. Targets with the shape of the scores are probabilities."""
+    return [("LogSoftmax" if target.shape == scores.shape else "NllLoss", tuple(scores.shape))]
+
+
+def _see_loss(loop: Loop, nodes: Callable[[], list[Node]]) -> None:
+    try:
+        if loop.loss is None:
+            loop.loss = read_loss(nodes(), loop.largest_batch)
+            loop.until_loss.close()
+    except Exception as error:
+        _give_up(loop, error)
+
+
+_LOOPS, _LOSSES, _SCORES = Shared(_watching_loops), Shared(_watching_losses), Shared(_watching_scores)

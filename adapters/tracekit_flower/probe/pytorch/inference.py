@@ -7,7 +7,7 @@ from typing import Any
 
 from ..profiles import Inferred
 from .loops import Loop, Pass, length
-from .samples import Samples, is_whole, samplers_of, samples_of, used
+from .samples import Samples, is_whole, samplers_of, samples_of, size_in, used
 from .targets import NoLabelsError, label_counts
 
 
@@ -48,7 +48,7 @@ def _training(loop: Loop, loss: Mapping[str, Any], inferred: Inferred) -> None:
     groups = _by_dataset([one for one in loop.passes if _trained(one, len(loop.steppers))])
     if not groups:
         return
-    passes = max(groups, key=lambda group: sum(batch.size or 0 for one in group for batch in one.batches))
+    passes = max(groups, key=lambda group: sum(size_in(one.batches) for one in group))
     _pace(passes, len(loop.steppers), inferred)
     _data(samples_of(passes), passes[0].keys, "", loop, loss, inferred)
     if len(groups) > 1:
@@ -58,17 +58,16 @@ def _training(loop: Loop, loss: Mapping[str, Any], inferred: Inferred) -> None:
 def _pace(passes: Sequence[Pass], optimizers: int, inferred: Inferred) -> None:
     source = passes[0].source
     samplers = samplers_of(source)
-    sizes = [batch.size for one in passes for batch in one.batches if batch.size]
     poisson = next((sampler for sampler in samplers if hasattr(sampler, "sample_rate")), None)
     stated = next(
         (sampler.batch_size for sampler in samplers if isinstance(getattr(sampler, "batch_size", None), int)), None
     )
     if poisson is not None and hasattr(poisson, "num_samples"):
         stated = round(poisson.sample_rate * poisson.num_samples)
-    if batch_size := stated or max(sizes, default=None):
+    if batch_size := stated or max(batch.size or 0 for one in passes for batch in one.batches):
         inferred.values["batch_size"] = batch_size
 
-    fed = sum((one.fed for one in passes), Counter[int]())
+    fed = sum((Counter(one.fed) for one in passes), Counter[int]())
     # Opacus cuts a batch into pieces to save memory, and the batch size above is that of the whole.
     cut = type(source.sampler).__name__ == "BatchSplittingSampler"
     every_batch = sum(one.led for one in passes) >= optimizers * sum(len(used(one)) for one in passes)

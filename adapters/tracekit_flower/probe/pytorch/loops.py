@@ -1,15 +1,19 @@
 """What happened in one call: passes over data, and optimizer steps."""
 
 import sys
-from collections import Counter
-from collections.abc import Callable
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from .. import protections
-from .batches import columns_of, parts_of, size_of
+from .batches import Layout, columns_of, parts_of, positions_of, size_of
 
 
 def length(sized: Any) -> int | None:
@@ -28,6 +32,8 @@ class Source:
     """The batch sampler if `collated`, else the sampler."""
     collated: bool
     stream: bool
+    ordered: bool
+    """Whether the indices that were drawn tell which samples a batch holds."""
 
     @property
     def batch_size(self) -> int | None:
@@ -41,12 +47,21 @@ class Source:
 @dataclass(slots=True)
 class Batch:
     size: int | None
-    positions: np.ndarray | None
+    positions: "array[int] | None"
     """Which samples of the data set it holds."""
     columns: dict[str, Any]
 
 
-@dataclass(eq=False)
+@lru_cache(maxsize=256)
+def _sized(size: int) -> Batch:
+    return Batch(size, None, {})
+
+
+def positions_in(batches: Iterable[Batch]) -> np.ndarray:
+    return np.frombuffer(b"".join([batch.positions for batch in batches if batch.positions]), np.int64)
+
+
+@dataclass(eq=False, slots=True)
 class Pass:
     """One iterator's way through its data, as far as the app took it."""
 
@@ -57,10 +72,11 @@ class Pass:
     batches: list[Batch] = field(default_factory=list)
     keys: tuple[str, ...] = ()
     """The names of its batches' parts."""
+    layout: Layout | None = None
     ended: bool = False
     waiting: int = 0
     """Batches since the last optimizer step that were fetched with gradients on."""
-    fed: Counter[int] = field(default_factory=Counter)
+    fed: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     """How often a step followed how many batches."""
     led: int = 0
     """Steps at which its batch was the newest."""
@@ -77,103 +93,107 @@ class Stepper:
     name: str
     learning_rate: float | None
     steps: int = 0
-    stepping: bool = False
 
 
 class Loop:
     """Collects one call's events. It runs once a batch, so all judging is left for later."""
 
-    def __init__(self, phase: str, label_key: Callable[[], str | None]) -> None:
+    def __init__(self, phase: str, label_key: Callable[[], str | None], wants_scores: bool) -> None:
         self.phase = phase
         self.label_key = label_key
+        self.wants_scores = wants_scores
+        """Whether this is an evaluation with no training to tell classes from other targets."""
         self.passes: list[Pass] = []
+        self.open: dict[int, Pass] = {}
         self.steppers: dict[tuple[type, int], Stepper] = {}
         self.loss: dict[str, Any] | None = None
+        self.until_loss = ExitStack()
+        """The hooks that are of no more use once the loss is known."""
         self.protection: str | None = None
         self.largest_batch = 0
         self.broken = False
-        self._open: dict[int, Pass] = {}
         self._covered: set[int] = set()
         self._waiting: list[Pass] = []
         self._latest: Pass | None = None
+        self._known: dict[int, tuple[weakref.ref[Any], Stepper]] = {}
+        self._stepping: dict[int, Stepper] = {}
 
-    def knows(self, iterator: int) -> bool:
-        return iterator in self._open
-
-    def on_start(self, iterator: int, source: Source, from_start: bool) -> None:
+    def on_start(self, iterator: int, source: Source, from_start: bool) -> Pass:
         if not self.passes:
             self.protection = self.protection or protections.on_stack()
         self.protection = self.protection or protections.protection_of(type(source.sampler).__module__)
         if self.phase == "train" and self._latest is not None and _covers_its_dataset(self._latest):
             self._covered.add(id(self._latest.source.dataset))
-        self._open[iterator] = Pass(source, from_start, id(source.dataset) in self._covered)
-        self.passes.append(self._open[iterator])
+        self.open[iterator] = Pass(source, from_start, id(source.dataset) in self._covered)
+        self.passes.append(self.open[iterator])
+        return self.open[iterator]
 
-    def on_batch(self, iterator: int, batch: Any, indices: Any, gradients: bool) -> None:
-        current = self._open[iterator]
-        if self.phase == "train" and not gradients:
+    def on_batch(self, current: Pass, batch: Any, indices: Any, gradients: bool) -> None:
+        if not gradients and self.phase == "train":
             return
-        size: int | None
-        if current.redundant and isinstance(indices, list):
-            size = len(indices)
-            current.batches.append(Batch(size, None, {}))
-        else:
-            parts = parts_of(batch)
-            positions = None if current.source.stream else _positions(indices)
-            size = size_of(parts, current.source.batch_size) if positions is None else len(positions)
-            current.keys = current.keys or tuple(parts)
-            current.batches.append(Batch(size, positions, columns_of(parts, size) if size else {}))
+        seen = _sized(len(indices)) if current.redundant and indices is not None else _read(current, batch, indices)
+        current.batches.append(seen)
         if gradients:
             if not current.waiting:
                 self._waiting.append(current)
             current.waiting += 1
-            self._latest, self.largest_batch = current, max(self.largest_batch, size or 0)
+            self._latest = current
+        if seen.size and seen.size > self.largest_batch:
+            self.largest_batch = seen.size
 
     def on_end(self, iterator: int) -> None:
-        if (finished := self._open.pop(iterator, None)) is not None:
+        if (finished := self.open.pop(iterator, None)) is not None:
             finished.ended = True
 
     def before_step(self, optimizer: Any) -> None:
+        known = self._known.get(key := id(optimizer))
+        if known is None or known[0]() is not optimizer:
+            known = self._known[key] = weakref.ref(optimizer), self._stepper_of(optimizer)
+        self._stepping[key] = known[1]
+
+    def _stepper_of(self, optimizer: Any) -> Stepper:
         if (key := _identity(optimizer)) not in self.steppers:
             # Opacus steps the app's optimizer from its own.
             self.protection = self.protection or protections.on_stack()
             rate = optimizer.param_groups[0].get("lr")
             rate = float(rate) if rate is not None and 0 <= float(rate) < float("inf") else None
             self.steppers[key] = Stepper(type(optimizer).__name__, rate)
-        self.steppers[key].stepping = True
+        return self.steppers[key]
 
-    def after_step(self, optimizer: Any) -> None:
-        stepper = self.steppers.get(_identity(optimizer))
-        if stepper is None or not stepper.stepping:  # A subclass that calls `super().step()` fires the hooks twice.
+    def after_step(self, optimizer: int) -> None:
+        # A subclass that calls `super().step()` fires the hooks twice.
+        if (stepper := self._stepping.pop(optimizer, None)) is None:
             return
-        stepper.stepping = False
         stepper.steps += 1
-        if self._latest is not None:
-            self._latest.led += 1
-            self._latest.late += self._latest.ended and not self._waiting
-        for current in self._waiting:
+        if (latest := self._latest) is not None:
+            latest.led += 1
+            latest.late += latest.ended and not self._waiting
+        while self._waiting:
+            current = self._waiting.pop()
             current.fed[current.waiting] += 1
             current.waiting, current.trained_on = 0, len(current.batches)
-        self._waiting.clear()
+
+
+def _read(current: Pass, batch: Any, indices: Any) -> Batch:
+    positions = positions_of(indices)
+    if positions and current.layout and (columns := current.layout.columns(batch, len(positions))) is not None:
+        return Batch(len(positions), positions, columns)
+    parts = parts_of(batch)
+    size = size_of(parts, current.source.batch_size) if positions is None else len(positions)
+    columns = columns_of(parts, size) if size else {}
+    if not current.keys:
+        current.keys, current.layout = tuple(parts), Layout.of(batch, columns) if size else None
+    return Batch(size, positions, columns)
 
 
 def _covers_its_dataset(one: Pass) -> bool:
-    if one.redundant or one.fed.total() < 2 or one.trained_on < len(one.batches):
+    if one.redundant or sum(one.fed.values()) < 2 or one.trained_on < len(one.batches):
         return False
-    drawn = [batch.positions for batch in one.batches if batch.positions is not None]
-    return len(drawn) == len(one.batches) and len(np.unique(np.concatenate(drawn))) == length(one.source.dataset)
+    if any(batch.positions is None for batch in one.batches):
+        return False
+    return bool(np.count_nonzero(np.diff(np.sort(positions_in(one.batches)))) + 1 == length(one.source.dataset))
 
 
 def _identity(optimizer: Any) -> tuple[type, int]:
     """By its first parameter, since some apps make a new optimizer for each epoch."""
     return type(optimizer), id(next(iter(optimizer.param_groups[0]["params"]), None))
-
-
-def _positions(indices: Any) -> np.ndarray | None:
-    if hasattr(indices, "tolist"):
-        indices = indices.tolist()
-    if not isinstance(indices, list | range):
-        return None
-    if len(indices) and not hasattr(indices[0], "__index__"):
-        return None
-    return np.array(indices, dtype=np.int64)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from .batches import values_of
-from .loops import Batch, Pass, Source, length
+from .loops import Batch, Pass, Source, length, positions_in
 
 _WHOLE_DATASET = {"SequentialSampler", "RandomSampler", "WeightedRandomSampler", "UniformWithReplacementSampler"}
 
@@ -22,10 +23,10 @@ class Samples:
 
 def samplers_of(source: Source) -> list[Any]:
     """The batch sampler, and the samplers that it draws from."""
-    chain = [source.sampler]
-    while len(chain) < 8 and (inner := getattr(chain[-1], "sampler", None)) is not None:
-        chain.append(inner)
-    return chain
+    found = [source.sampler]
+    while len(found) < 8 and (inner := getattr(found[-1], "sampler", None)) is not None:
+        found.append(inner)
+    return found
 
 
 def is_whole(one: Pass) -> bool:
@@ -35,7 +36,7 @@ def is_whole(one: Pass) -> bool:
     if one.ended:
         return True
     if one.source.stream:
-        return _size(one.batches) == length(one.source.dataset)
+        return size_in(one.batches) == length(one.source.dataset)
     return len(one.batches) == length(one.source.sampler)
 
 
@@ -44,27 +45,27 @@ def used(one: Pass) -> list[Batch]:
     return one.batches[: one.trained_on] if one.led and not is_whole(one) else one.batches
 
 
-def _size(batches: Sequence[Batch]) -> int:
-    return sum(batch.size or 0 for batch in batches)
+def size_in(batches: Sequence[Batch]) -> int:
+    return sum([batch.size or 0 for batch in batches])
 
 
 def samples_of(passes: Sequence[Pass]) -> Samples:
     passes = [one for one in passes if not one.redundant]
     source = passes[0].source
-    longest = max(passes, key=lambda one: _size(used(one)))
+    longest = max(passes, key=lambda one: size_in(used(one)))
     complete = is_whole(longest) and not source.drops_last
     batches = [batch for one in passes for batch in used(one)]
     if all(batch.positions is not None for batch in batches):
-        _, firsts = np.unique(np.concatenate([batch.positions for batch in batches]), return_index=True)
+        _, firsts = np.unique(positions_in(batches), return_index=True)
         seen = len(firsts)
-        complete = complete and seen == _size(longest.batches)
+        complete = complete and seen == size_in(longest.batches)
         batches = batches[
             : int(np.searchsorted(np.cumsum([batch.size for batch in batches]), firsts.max(initial=0), "right")) + 1
         ]
     else:
         # Without positions nothing tells a sample from its repetition in another pass.
         batches = used(longest)
-        seen = _size(batches)
+        seen = size_in(batches)
         firsts = np.arange(seen)
     volume = _population(source, batches, complete)
     if any(batch.size is None for batch in batches):
@@ -73,8 +74,8 @@ def samples_of(passes: Sequence[Pass]) -> Samples:
     columns = {}
     for key in filled[0].columns if filled else ():
         if all(key in batch.columns for batch in filled):
-            values = [value for batch in filled for value in values_of(batch.columns[key])]
-            columns[key] = [values[position] for position in firsts.tolist()]
+            values = list(chain.from_iterable([values_of(batch.columns[key]) for batch in filled]))
+            columns[key] = values if len(values) == seen else [values[position] for position in firsts.tolist()]
     if volume is not None and volume >= seen:
         return Samples(volume, True, columns)
     return Samples(seen, complete, columns)

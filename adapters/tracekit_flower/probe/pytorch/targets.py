@@ -60,9 +60,8 @@ def _class_counts(values: Sequence[Any], loss: Mapping[str, Any], usual: bool) -
         fits = True
     elif width:
         # The app may shift or map its labels before the loss, but only a usual place earns that trust.
-        fits = max(tally) < width or (usual and repeating and len(tally) <= width)
-    elif any(isinstance(value, float) for value in tally):
-        fits = False
+        mapped = usual and repeating and len(tally) <= width and loss["kind"] == "classes"
+        fits = max(tally) < width or mapped
     else:
-        fits = usual and (repeating or (len(tally) <= 10 and max(tally) < 100))
+        fits = False  # Ages, ratings and counts are whole numbers too.
     return counts if fits else None

@@ -29,10 +29,11 @@ def intercepted(base: type, hooks: Mapping[str, Hook]) -> AbstractContextManager
 
     The hook is on the look-up. So it does not fire again for `super()`, and no instance is changed.
     """
-    find: Any = base.__getattribute__
+    own: Any = vars(base).get("__getattribute__")
 
     def look_up(instance: object, name: str) -> Any:
-        found = find(instance, name)
+        # A base class may be hooked later than this one.
+        found = own(instance, name) if own else super(base, instance).__getattribute__(name)  # type: ignore[arg-type]
         if name in hooks and callable(found):
             return update_wrapper(partial(hooks[name], instance, found), found, updated=())
         return found
