@@ -33,7 +33,7 @@ def counts_of(labels):
 
 
 def classify(model, batch):
-    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+    return nn.CrossEntropyLoss()(model(batch[0]), batch[1])
 
 
 def fit(batches, epochs=1, loss=classify, outputs=5, between=lambda: None):

@@ -24,7 +24,7 @@ def by(inputs, target):
 
 
 def by_token(model, batch):
-    return functional.cross_entropy(model(batch[0]).repeat_interleave(6, 0), batch[1].flatten())
+    return torch.nn.CrossEntropyLoss()(model(batch[0]).repeat_interleave(6, 0), batch[1].flatten())
 
 
 def proximal(model, batch):
@@ -147,12 +147,8 @@ def test_nor_do_they_when_a_client_evaluates_before_it_has_trained(case):
 
 @pytest.mark.parametrize(
     "loss",
-    [
-        classify,
-        lambda model, batch: torch.nn.CrossEntropyLoss()(model(batch[0]), batch[1]),
-        lambda model, batch: functional.nll_loss(input=model(batch[0]).log_softmax(1), target=batch[1]),
-    ],
-    ids=["a function", "a module", "keywords"],
+    [classify, lambda model, batch: torch.nn.NLLLoss()(model(batch[0]).log_softmax(1), batch[1])],
+    ids=["cross-entropy", "likelihood"],
 )
 def test_a_client_that_has_never_trained_goes_by_its_evaluation_loss(loss):
     assert node_of(lambda: score(loader(), loss)).profile("evaluate")["eval_label_counts"] == COUNTS
@@ -189,3 +185,19 @@ def test_the_label_key_vouches_for_classes_under_a_regression_loss_but_never_for
     loss = regress(functional.mse_loss)
     assert observed(lambda: fit(loader(), loss=loss), label_key=1)["label_counts"] == COUNTS
     assert "label_counts" not in observed(lambda: fit(loader(TensorDataset(X, X[:, 0])), loss=loss), label_key=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.jit.script,
+        pytest.param(lambda loss: torch.compile(loss, backend="aot_eager", fullgraph=True), marks=pytest.mark.slow),
+    ],
+    ids=["TorchScript", "torch.compile"],
+)
+def test_an_evaluation_loss_may_be_compiled_while_it_is_watched(convert):
+    def loss(model, batch):
+        return convert(torch.nn.CrossEntropyLoss())(model(batch[0]), batch[1])
+
+    assert node_of(lambda: score(loader(), loss)).profile("evaluate")["eval_volume"] == 50

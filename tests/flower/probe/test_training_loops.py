@@ -293,9 +293,9 @@ def test_pytorch_is_left_as_it_was_even_when_the_app_raises(phase):
     def hooks():
         optimizers = sys.modules["torch.optim.optimizer"]
         iterator = type(iter(loader()))
-        losses = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
+        calls = len(torch.nn.modules.module._global_forward_hooks)
         steps = (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
-        return iterator.__next__, iterator._next_index, torch.autograd.backward, *losses, *map(len, steps)
+        return iterator.__next__, iterator._next_index, torch.autograd.backward, calls, *map(len, steps)
 
     def work():
         look_at(loader())

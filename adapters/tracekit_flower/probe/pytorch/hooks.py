@@ -173,24 +173,20 @@ def _input_shape(node: Any) -> tuple[int, ...]:
     return tuple(outputs[output].shape) if outputs else ()
 
 
-@contextmanager
-def _watching_scores() -> Iterator[None]:
-    """Evaluation builds no graph, so its loss is seen as it is called."""
-    functional, compiling = sys.modules["torch.nn.functional"], _compiling(sys.modules["torch"])
+def _watching_scores() -> Any:
+    """Evaluation builds no graph, so its loss is seen as it is called.
 
-    def watched(original: Any) -> Any:
-        @wraps(original)
-        def loss(input: Any, target: Any, *arguments: Any, **keywords: Any) -> Any:
-            if not compiling() and (loop := _loop.get()) is not None and loop.wants_scores and loop.passes:
-                _see_loss(loop, lambda: _nodes_of(input, target))
-            return original(input, target, *arguments, **keywords)
+    Only modules can be: a patch on `F.cross_entropy` breaks torch.compile and TorchScript.
+    """
+    nn, compiling = sys.modules["torch.nn"], _compiling(sys.modules["torch"])
 
-        return loss
+    def called(module: Any, inputs: Any, _output: Any) -> None:
+        if compiling() or not isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss)) or len(inputs) != 2:
+            return
+        if (loop := _loop.get()) is not None and loop.wants_scores and loop.passes:
+            _see_loss(loop, lambda: _nodes_of(*inputs))
 
-    with ExitStack() as stack:
-        for name in ("cross_entropy", "nll_loss"):
-            stack.enter_context(patched(functional, name, watched(getattr(functional, name))))
-        yield
+    return nn.modules.module.register_module_forward_hook(called)
 
 
 def _nodes_of(scores: Any, target: Any) -> list[Node]:
