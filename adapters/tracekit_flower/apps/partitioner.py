@@ -20,7 +20,7 @@ from tracekit_flower.apps.wiring import current_director, directed_settings
 try:
     from flwr_datasets.partitioner import Partitioner
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("TracePartitioner needs Flower Datasets: pip install 'fl-tracekit[datasets]'") from error
+    raise ModuleNotFoundError("TracePartitioner needs Flower Datasets: pip install flwr-datasets") from error
 
 log = logging.getLogger("tracekit")
 

@@ -20,7 +20,7 @@ _written: WeakSet[IO[Any]] = WeakSet()
 def copy_on_write(top: Path) -> Iterator[None]:
     """Before a link under `top` is opened for writing, put a file of its own in its place."""
     prefix = f"{top}{os.sep}"
-    open_file, open_descriptor = io.open, os.open
+    open_file, open_descriptor, truncate = io.open, os.open, os.truncate
 
     def detach(file: Any, keep: bool) -> None:
         if not isinstance(file, str | bytes | os.PathLike):
@@ -52,6 +52,10 @@ def copy_on_write(top: Path) -> Iterator[None]:
             detach(path, keep=not flags & os.O_TRUNC)
         return open_descriptor(path, flags, *args, **kwargs)
 
+    def guarded_truncate(path: Any, length: int) -> None:
+        detach(path, keep=True)
+        truncate(path, length)
+
     def guarded_save(save: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(save)
         def saving(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +68,7 @@ def copy_on_write(top: Path) -> Iterator[None]:
         stack.callback(_flush)
         stack.enter_context(_opening_with(guarded_open))
         stack.enter_context(patch.object(os, "open", partial(guarded_descriptor)))
+        stack.enter_context(patch.object(os, "truncate", guarded_truncate))
         if torch := sys.modules.get("torch"):
             stack.enter_context(patch.object(torch, "save", guarded_save(torch.save)))
         yield

@@ -86,7 +86,7 @@ class DeliveryGrid(GridWrapper):
             report = read_report(reply)
             if phase and (problem := self.verification.compare(assignment, phase, report.profile if report else None)):
                 self.participation.fail(problem)
-        elif phase == "evaluate" and NO_EVALUATION in reply.error.reason:
+        elif phase == "evaluate" and NO_EVALUATION in str(reply.error.reason):
             self.verification.note("evaluate", "The app's client has no evaluate function, so evaluation turns fail.")
         else:
             samples = counted(sum(count for _, count in assignment.train.values()), "sample")

@@ -1,15 +1,19 @@
 """Flower's built-in strategies by name, as in `--strategy fedprox:mu=0.1`."""
 
 import inspect
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from flwr.app import Message
 from pydantic import TypeAdapter, ValidationError
 
 from tracekit.errors import TracekitError
+from tracekit.wording import counted
 
+log = logging.getLogger("tracekit")
 _ALIASES = {"mu": "proximal_mu"}
 _SCALARS = (bool, int, float, str)
 _ABSTRACT = ("Strategy", "Result", "FedOpt")
@@ -46,10 +50,16 @@ class StrategyChoice:
         parameters = inspect.signature(classes[self.name]).parameters
         arguments = {key: value for key, value in kept.items() if key in parameters}
         arguments.update({key: self._typed(key, parameters) for key in self.options})
+        for key in parameters.keys() - arguments.keys():
+            if parameters[key].default is inspect.Parameter.empty and parameters[key].annotation in _SCALARS:
+                raise TracekitError(f"{self.name} needs a value for {key}, as in --strategy {self.name}:{key}=VALUE.")
         try:
-            return classes[self.name](**arguments)
+            strategy = classes[self.name](**arguments)
         except (TypeError, ValueError) as error:
             raise TracekitError(f"Flower cannot make the strategy {self}: {error}") from error
+        if not legacy:
+            strategy.aggregate_train = _outspoken(strategy.aggregate_train, self.name)
+        return strategy
 
     def _typed(self, key: str, parameters: Mapping[str, inspect.Parameter]) -> Any:
         types = {name: parameter.annotation for name, parameter in parameters.items()}
@@ -64,6 +74,22 @@ class StrategyChoice:
             return TypeAdapter(types[key]).validate_python(self.options[key])
         except ValidationError as error:
             raise TracekitError(f"In the strategy {self}, {key}: {error.errors()[0]['msg']}.") from error
+
+
+def _outspoken(aggregate: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Bulyan skips a round that has too few clients, and says so only in Flower's log, which a replay hides."""
+    told = False
+
+    def aggregate_train(server_round: int, replies: Iterable[Message]) -> Any:
+        nonlocal told
+        arrays, metrics = aggregate(server_round, replies := list(replies))
+        if arrays is None and not told and (trained := sum(not reply.has_error() for reply in replies)):
+            told = True
+            few = counted(trained, "client")
+            log.warning("%s leaves the model as it is in rounds such as %s, with only %s.", name, server_round, few)
+        return arrays, metrics
+
+    return aggregate_train
 
 
 def parse_strategy(text: str) -> StrategyChoice:

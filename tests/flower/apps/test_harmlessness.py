@@ -124,6 +124,17 @@ def test_an_app_that_records_itself_writes_no_second_trace_and_is_still_verified
     assert sorted(path.name for path in tmp_path.rglob("*.h5")) == ["run.h5"]
 
 
+def test_truncating_a_linked_file_leaves_the_original(tmp_path, scratch):
+    (app := tmp_path / "app").mkdir()
+    (app / "data.bin").write_bytes(BIG)
+    mirror = Mirror(app)
+
+    with copy_on_write(mirror.top):
+        os.truncate(mirror.folder / "data.bin", 3)
+
+    assert ((mirror.folder / "data.bin").read_bytes(), (app / "data.bin").read_bytes()) == (BIG[:3], BIG)
+
+
 def test_large_data_is_linked_and_not_copied_until_it_is_written(tmp_path, scratch):
     (app := tmp_path / "app").mkdir()
     (app / "data.bin").write_bytes(BIG)

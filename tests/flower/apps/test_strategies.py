@@ -18,7 +18,7 @@ from tests.flower.apps.building import (
     points,
     replay_app,
 )
-from tracekit.errors import ReplayError
+from tracekit.errors import ReplayError, TracekitError
 
 IN_ORDER = edited(PLAIN_DATA, "shuffle=True", "shuffle=False")
 OWN_TERM = edited(
@@ -204,3 +204,10 @@ def test_a_server_with_its_own_loop_follows_the_rounds_key_and_cannot_wait_for_e
     monkeypatch.setattr("tracekit_flower.apps.server.PATIENCE_SECONDS", 0.1)
     with pytest.raises(ReplayError, match="keeps waiting for nodes, but all 3"):
         replay_app(tmp_path, name="waiting", run_config="least=4")
+
+
+def test_a_strategy_that_needs_a_value_names_it(tmp_path):
+    build(tmp_path / "app")
+
+    with pytest.raises(TracekitError, match="as in --strategy qfedavg:client_learning_rate=VALUE"):
+        replay_app(tmp_path, strategy="qfedavg")

@@ -69,9 +69,16 @@ def test_a_client_without_samples_takes_part_and_leaves_the_model_alone():
     assert np.isfinite(loss(result)).all()
 
 
-def test_a_factor_that_no_client_got_to_show_is_unverified():
+def test_a_factor_that_no_client_got_to_show_is_unverified(caplog):
     result = replay(fleet({"north": "error"}), only="epochs,participation", **QUICK)
     assert (result.run.factors, result.run.unverified_factors) == (["participation"], ["epochs"])
+    assert "No client with samples got to train, so these are unverified: epochs." in caplog.text
+
+
+def test_a_strategy_that_needs_more_clients_than_a_round_has_says_so(caplog):
+    result = replay(fleet(["north"], ["south"]), strategy="bulyan", **QUICK)
+    assert len(set(loss(result))) == 1
+    assert caplog.text.count("bulyan leaves the model as it is in rounds such as 1, with only 1 client.") == 1
 
 
 def test_a_trainer_that_ignores_the_plan_is_caught_in_the_first_round(monkeypatch, tmp_path):
