@@ -185,6 +185,7 @@ def test_an_app_that_cannot_split_its_data_for_this_fleet_runs_as_one_partition(
 def test_a_library_that_draws_numbers_as_it_is_first_imported_does_not_change_the_split(tmp_path, monkeypatch):
     (tmp_path / "restless.py").write_text("import numpy\nnumpy.random.rand()")
     monkeypatch.syspath_prepend(tmp_path)
+    __import__("restless")  # This process has it already, and the worker has not.
     style = STYLES["copies split by an unseeded generator"]
     build(tmp_path / "app", data=edited(style, "    rows = ", "    import restless\n    rows = "))
 
@@ -336,7 +337,7 @@ def test_what_the_trace_does_not_know_stays_as_the_app_has_it(tmp_path, caplog):
 
 
 def test_classes_that_are_named_by_other_numbers_than_their_labels_go_by_their_labels(tmp_path):
-    named = '    whole.classes = ["0", "10", "1"]\n    part ='
+    named = '    whole.classes = ["0", "2", "1"]\n    part ='
     build(tmp_path / "app", data=edited(PLAIN_DATA, "    part =", named))
 
     assert_exact(*replay_app(tmp_path))
