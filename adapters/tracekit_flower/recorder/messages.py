@@ -74,7 +74,8 @@ def take_report(reply: Message) -> Report | None:
 
 
 def _report_text(reply: Message, *, remove: bool) -> object:
-    content, found = reply.content, None
+    content = reply.content
+    found: object = None
     for key in _LEGACY_STATUS:
         if key in content and isinstance(record := content[key], ConfigRecord):
             own, found = split_status(record.get("message"))

@@ -97,7 +97,7 @@ def positions_of(indices: Any) -> "array[int] | None":
 class Layout:
     """Where the first batch of a pass had its columns. Going straight there is much cheaper than looking again."""
 
-    kind: type
+    kind: Any
     places: tuple[tuple[str, Any], ...]
 
     @classmethod
