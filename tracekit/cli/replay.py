@@ -60,10 +60,10 @@ def command(
 
     with round_progress() as progress:
         result = replay(source, path, **settings, **progress)
-    print_outcome(source, result, path, as_json=as_json)
+    print_outcome(source, result, path, as_json=as_json, trained=not dry_run)
 
 
-def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool) -> None:
+def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool, trained: bool = True) -> None:
     """What a finished replay or deployment came to, beside the trace that it was built from."""
     from tracekit.cli.diff import print_curves
     from tracekit.cli.drawing import line
@@ -83,7 +83,7 @@ def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool
         print_json({"output": str(path), **about, **figures, "diff": found and found.to_dict()})
         return
     out.print(f"Wrote {plain(path)}.", soft_wrap=True)
-    if run.factors is not None and result.curves:
+    if trained and run.factors is not None:
         unverified = f" Unverified: {', '.join(run.unverified_factors)}." * bool(run.unverified_factors)
         line(f"Factors applied and verified: {', '.join(run.factors) or 'none'}.{unverified}")
     if idle := int((~result.client_table.columns["volume"].mask).sum()):

@@ -103,7 +103,7 @@ def _unmatched(lost: Sequence[str], labels: Sequence[str], classes: Sequence[str
     return (
         f"These labels of the trace match no class of the data set, by name or by number: {_listed(lost)}. "
         f"Its classes are {_listed(classes)}. Pass --label-map LABEL=CLASS,... or --label-map order, "
-        "or use --data synthetic."
+        "or use --data synthetic with the built-in workload."
     )
 
 
