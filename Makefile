@@ -70,6 +70,6 @@ test-oldest: .venv/.test
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/flower tests/examples
 
 .PHONY: bench
-BENCHMARKS ?= race engine own_app recorder planning commands
+BENCHMARKS ?= race engine own_app fleet recorder planning commands
 bench: .venv/.all
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m tests.benchmarks.$$name || exit; done

@@ -1,23 +1,37 @@
 """The built-in workload's settings and its ServerApp."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 from tracekit.errors import TracekitError
 from tracekit.planning import Plan
 from tracekit_flower.builtin.client import ClientMaker, from_record, to_record
+from tracekit_flower.engines.grids import GridWrapper
 from tracekit_flower.engines.notes import flower_log_level, quiet_flower
 from tracekit_flower.replaying.strategies import StrategyChoice
 from tracekit_torch import Setup, evaluate, initial_weights, load_data
 
 DEFAULTS = {"learning-rate": 0.001, "momentum": 0.9, "fraction-evaluate": 0.0}
 _MOST = {"learning-rate": math.inf, "momentum": 1, "fraction-evaluate": 1}
+
+
+class _ForgetfulGrid(GridWrapper):
+    """Flower's loop holds a round's replies until it has all of the next round's, which doubles the peak memory."""
+
+    def __init__(self, inner: Grid) -> None:
+        super().__init__(inner)
+        self._replies: list[Message] = []
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        self._replies.clear()
+        self._replies.extend(self.inner.send_and_receive(messages, timeout=timeout))
+        return self._replies
 
 
 @dataclass(frozen=True)
@@ -89,7 +103,7 @@ class BuiltinWorkload:
 
         @app.main()
         def main(grid: Grid, context: Context) -> None:
-            strategy.start(grid, weights, plan.rounds, evaluate_fn=central)
+            strategy.start(_ForgetfulGrid(grid), weights, plan.rounds, evaluate_fn=central)
 
         app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), dict(self.config)))
         return weights

@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -169,3 +170,18 @@ def test_an_existing_output_is_replaced_only_by_force(tmp_path):
     result = replay(EVENTFUL, path, force=True, **QUICK)
     assert list(tmp_path.iterdir()) == [path]
     assert tracekit.load(path) == result
+
+
+def test_a_second_round_takes_no_more_memory_than_the_first():
+    crowd = tracekit.synth(clients=200, samples=400)
+
+    def peak(rounds):
+        tracemalloc.start()
+        try:
+            replay(crowd, rounds=rounds, fraction=1.0, epochs=1, **QUICK)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    replay(crowd, rounds=0, **QUICK)
+    assert peak(2) < 1.4 * peak(1)
