@@ -14,7 +14,7 @@ from tracekit_flower.apps.project import files_of
 
 PREFIX = "tracekit-app-"
 # A link is replaced by a copy when Python or torch opens it for writing (see writes.py). Other writers, such as C
-# libraries and sub-processes, cannot be caught, so the files that they are likely to write are copied beforehand.
+# libraries and sub-processes, cannot be caught, so files are copied beforehand, as far as these limits go.
 _WRITTEN_NATIVELY = frozenset(
     {".h5", ".hdf5", ".keras", ".safetensors", ".ubj", ".model", ".json", ".onnx", ".ckpt", ".db", ".sqlite", ".log"}
 )
@@ -23,7 +23,7 @@ _MOST_FILES, _MOST_BYTES = 1000, 512 << 20
 
 
 class Mirror:
-    """Real folders that hold copies of the app's code and small files, and links to the rest.
+    """Real folders that hold copies of the app's files, up to a limit, and links to the rest.
 
     The folders above the app's are mirrored too, so that `../data` resolves. A pickled Mirror does not own its files.
     """
@@ -92,10 +92,13 @@ class Mirror:
                 self._copy(entry, here)
             else:
                 here.symlink_to(entry)
-                if entry.is_file() and (entry.suffix in _WRITTEN_NATIVELY or entry.stat().st_size <= _SMALL):
-                    wanted.append((len(entry.parts), entry.stat().st_size, entry, here))
-        room = _MOST_BYTES
-        for _, size, entry, here in sorted(wanted)[:_MOST_FILES]:
+                if entry.is_file():
+                    size = entry.stat().st_size
+                    likely = entry.suffix in _WRITTEN_NATIVELY or size <= _SMALL
+                    wanted.append((not likely, len(entry.parts), size, entry, here))
+        # Of too many files, those deep down are a data set. Of too many bytes, the unlikely ones are.
+        nearest, room = sorted(wanted, key=lambda file: file[1:])[:_MOST_FILES], _MOST_BYTES
+        for _, _, size, entry, here in sorted(nearest):
             if size <= room and os.access(entry, os.R_OK):
                 here.unlink()
                 self._copy(entry, here)

@@ -2,17 +2,20 @@ import os
 import shutil
 import sys
 import tempfile
+from importlib import import_module
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 
 from tests.flower.apps.building import CLIENT, SERVER, assert_exact, build, edited, points, replay_app, snapshot
 from tracekit.errors import ReplayError
 from tracekit_flower.apps.mirror import Mirror
 from tracekit_flower.apps.writes import copy_on_write
 
-BIG = bytes(2 << 20)
+BIG, SMALLER = bytes(2 << 20), bytes(3 << 19)
 WRITING = """
     import os, subprocess, sys
     import h5py
@@ -35,13 +38,23 @@ def scratch(tmp_path, monkeypatch):
     return folder
 
 
-def test_what_the_app_writes_lands_in_the_replays_folder_and_nothing_else_changes(tmp_path, scratch, capfd):
+@pytest.fixture
+def little_room(monkeypatch):
+    """A mirror copies small files and at most one of SMALLER's size. BIG ones stay links."""
+    monkeypatch.setattr("tracekit_flower.apps.mirror._MOST_BYTES", len(BIG) - 1)
+
+
+def test_what_the_app_writes_lands_in_the_replays_folder_and_nothing_else_changes(
+    tmp_path, scratch, little_room, capfd
+):
     app = build(tmp_path / "app", server=edited(SERVER, "    model = Net()\n", f"{WRITING}    model = Net()\n"))
     (app / "results").mkdir()
-    for name in ("final_model.pt", "weights.h5", "results/big.txt"):
-        (app / name).write_bytes(BIG)
+    for name, content in {"final_model.pt": BIG, "results/big.txt": BIG, "weights.h5": SMALLER}.items():
+        (app / name).write_bytes(content)
+    (app / "data.bin").write_bytes(SMALLER[1:])
     for name in ("notes.txt", "old.txt", "results/scores.csv"):
         (app / name).write_text("old\n")
+    import_module("tracekit_flower.replaying.run")  # Some libraries set environment variables as they are imported.
     before = snapshot(app), os.getcwd(), list(sys.path), dict(os.environ), torch.get_rng_state().tolist()  # noqa: PTH109
 
     result, files = replay_app(tmp_path)
@@ -124,7 +137,18 @@ def test_an_app_that_records_itself_writes_no_second_trace_and_is_still_verified
     assert sorted(path.name for path in tmp_path.rglob("*.h5")) == ["run.h5"]
 
 
-def test_truncating_a_linked_file_leaves_the_original(tmp_path, scratch):
+def test_a_large_file_that_a_c_library_rewrites_is_left_as_it_was(tmp_path, scratch):
+    (app := tmp_path / "app").mkdir()
+    (app / "features.parquet").write_bytes(BIG)
+    mirror = Mirror(app)
+
+    parquet.write_table(pyarrow.table({"x": [1]}), str(mirror.folder / "features.parquet"))
+
+    assert (app / "features.parquet").read_bytes() == BIG
+    assert [parquet.read_table(path).num_rows for path in mirror.collect(tmp_path / "output")] == [1]
+
+
+def test_truncating_a_linked_file_leaves_the_original(tmp_path, scratch, little_room):
     (app := tmp_path / "app").mkdir()
     (app / "data.bin").write_bytes(BIG)
     mirror = Mirror(app)
@@ -135,7 +159,7 @@ def test_truncating_a_linked_file_leaves_the_original(tmp_path, scratch):
     assert ((mirror.folder / "data.bin").read_bytes(), (app / "data.bin").read_bytes()) == (BIG[:3], BIG)
 
 
-def test_large_data_is_linked_and_not_copied_until_it_is_written(tmp_path, scratch):
+def test_data_past_the_limit_is_linked_and_not_copied_until_it_is_written(tmp_path, scratch, little_room):
     (app := tmp_path / "app").mkdir()
     (app / "data.bin").write_bytes(BIG)
     (app / "alias").symlink_to(app)
