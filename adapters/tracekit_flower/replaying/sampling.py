@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 from flwr.server import server as legacy_server
 from flwr.server.client_manager import SimpleClientManager
+from flwr.server.strategy import FedXgbCyclic
 from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 
 from tracekit.schema import Phase
@@ -49,7 +51,18 @@ def planned_sampling(participation: Participation) -> Iterator[None]:
 
         return ask
 
+    def unless_empty(configure: Callable[..., Any], phase: Phase) -> Callable[..., Any]:
+        # The cyclic strategies divide by the number of their picks.
+        def configuring(self: object, server_round: int, *arguments: Any, **keywords: Any) -> Any:
+            anyone = participation.pick(1, (server_round, phase))
+            return configure(self, server_round, *arguments, **keywords) if anyone else []
+
+        return configuring
+
     with ExitStack() as patches:
+        for cyclic, (name, phase) in product((FedXgbCyclic, fedxgb_cyclic.FedXgbCyclic), _PHASES.items()):
+            if hasattr(cyclic, name):
+                patches.enter_context(patched(cyclic, name, unless_empty(getattr(cyclic, name), phase)))
         for module in (strategy_utils, fedavg, fedxgb_cyclic):
             patches.enter_context(patched(module, "sample_nodes", sample_nodes))
         patches.enter_context(patched(SimpleClientManager, "sample", sample))

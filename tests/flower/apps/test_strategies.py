@@ -165,6 +165,19 @@ def test_failures_late_joiners_and_lonely_rounds_are_replayed_under_legacy_strat
     assert losses[0] != losses[1] == losses[2] != losses[3]
 
 
+@pytest.mark.parametrize(
+    ("client", "server"), [(CLIENT, SERVER), (LEGACY_CLIENT, LEGACY_SERVER)], ids=["new", "legacy"]
+)
+def test_a_cyclic_strategy_gets_through_a_round_without_clients(tmp_path, client, server):
+    server = server.replace("import FedAvg", "import FedXgbCyclic as FedAvg").replace("evaluate_fn=evaluate, ", "")
+    # The legacy one keeps only the last array, which it takes for a whole model.
+    build(tmp_path / "app", client=client.replace("self.take(parameters)", "pass"), server=server)
+
+    _, files = replay_app(tmp_path, fleet(["2"], [], ["0"], clients=CLIENTS))
+
+    assert [(entry["round"], entry["tracekit-id"]) for entry in logged(files, "train")] == [(1, "2"), (3, "0")]
+
+
 def test_an_app_with_secure_aggregation_is_steered_and_verified(tmp_path):
     client = edited(LEGACY_CLIENT, "ClientApp(client_fn)", "ClientApp(client_fn, mods=[secaggplus_mod])")
     build(tmp_path / "app", client=f"from flwr.client.mod import secaggplus_mod\n{client}", server=SECURE_SERVER)
