@@ -41,6 +41,8 @@ class Plan:
     evaluation_recorded: bool
     schedule: Schedule
     clock: Clock | None
+    unknown: tuple[str, ...] = ()
+    """Those of "batch_size" and "epochs" that are left to an app which does not tell its value."""
 
     @property
     def ids(self) -> Sequence[str]:

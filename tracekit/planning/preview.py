@@ -39,9 +39,9 @@ def _clients(plan: Plan) -> Table:
     splits = {"": plan.train.counts} | ({"eval_": plan.evaluate.counts} if plan.evaluation_recorded else {})
 
     def profiles(rows: Ints) -> dict[str, Column]:
+        settings = {"batch_size": plan.batch_sizes, "epochs": plan.epochs}
         columns: dict[str, Column] = {
-            "batch_size": Numbers(plan.batch_sizes[rows]),
-            "epochs": Numbers(plan.epochs[rows]),
+            name: Numbers(values[rows]) for name, values in settings.items() if name not in plan.unknown
         }
         for prefix, counts in splits.items():
             columns |= count_columns(counts[rows], plan.supply.labels, prefix)

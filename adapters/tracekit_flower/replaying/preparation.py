@@ -121,7 +121,8 @@ def _with_app(
     result = replace(result, notes=(*result.notes, *workload.notes(trace.run)))
     for name, field, own in (("batch-size", "batch_sizes", workload.batch_size), ("epochs", "epochs", workload.epochs)):
         if name in kept:
-            shown: dict[str, Any] = {field: np.full_like(getattr(result, field), own)} if own else {}
+            unknown = {"unknown": (*result.unknown, name.replace("-", "_"))}
+            shown: dict[str, Any] = {field: np.full_like(getattr(result, field), own)} if own else unknown
             note = f"The trace has no {field.replace('_', ' ')}, so the app keeps its own."
             result = replace(result, notes=(*result.notes, note), **shown)
     return Prepared(workload, result, seed, insisted, settings.workers, tuple(workload.ship), kept)

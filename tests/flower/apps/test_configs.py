@@ -1,6 +1,7 @@
 import pytest
 
-from tests.flower.apps.building import CONFIG, build, replay_app
+from tests.fleets import fleet
+from tests.flower.apps.building import CONFIG, PLAIN_DATA, build, edited, replay_app
 from tracekit.errors import TracekitError
 from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS, ROUNDS
 from tracekit_flower.apps.nodes import partition_ids, read_node_configs
@@ -102,3 +103,12 @@ def test_a_broken_app_is_an_error_that_says_where(tmp_path, file, old, new, reas
 
     with pytest.raises(TracekitError, match=reason):
         replay_app(tmp_path)
+
+
+def test_a_dry_run_shows_the_apps_own_settings_where_the_trace_has_none_and_invents_no_others(tmp_path):
+    config = {key: value for key, value in CONFIG.items() if key != "batch-size"}
+    build(tmp_path / "app", config=config, data=edited(PLAIN_DATA, 'context.run_config["batch-size"]', "5"))
+
+    planned, _ = replay_app(tmp_path, fleet(clients=[{"id": "a", "label_counts": {"0": 9}, "volume": 9}]), dry_run=True)
+
+    assert [(client.batch_size, client.epochs) for client in planned.clients] == [(None, 7)]
