@@ -321,7 +321,7 @@ for line in sys.stdin:
     for number in range(1, int(rounds)):
         id = str(number)
         trace.append(Round(round=number, clients=[ClientRound(id=id)]), [Client(id=id, volume=number)])
-        print(number, flush=True)
+        os.write(1, b"%d\\n" % number)  # In one piece, which a kill cannot split.
     trace.close(Run(finished=True))
     os.read(os.pipe()[0], 1)
 """
