@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -18,13 +18,19 @@ def numbered(path: Path) -> Iterator[Path]:
         yield path.with_stem(f"{path.stem}-{number}")
 
 
-def output_path(path: PathLike | None, default: str, *, force: bool = False) -> Path:
-    """The file to write: `path` if it is free or `force` is set, and with no `path` the first free default name."""
+def output_path(path: PathLike | None, default: str, *, force: bool = False, inputs: Iterable[PathLike] = ()) -> Path:
+    """The file to write: `path` if it is free or `force` is set, and with no `path` the first free default name.
+
+    It is never one of the `inputs`, under any name.
+    """
     if path is None:
         return next(candidate for candidate in numbered(Path(default)) if not candidate.exists())
     target = Path(path).expanduser()
     if target.is_dir():
         raise TracekitError(f"{target} is a folder. Name a file, such as {target / default}.")
+    for source in (Path(source).expanduser() for source in inputs):
+        if target.exists() and source.exists() and target.samefile(source):
+            raise TracekitError(f"{target} is an input of this command, and is never replaced. Choose another name.")
     if target.exists() and not force:
         raise TracekitError(f"{target} already exists. Choose another name, or pass --force to replace it.")
     return target

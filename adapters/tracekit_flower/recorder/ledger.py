@@ -1,7 +1,7 @@
 """The finished rounds: kept compactly in memory, and written to disk whenever the disk allows it."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,16 @@ from tracekit_flower.recorder.notes import Notes
 from tracekit_flower.recorder.roster import Roster
 from tracekit_flower.recorder.rounds import distinct
 
+OpenWriter = Callable[[Path, Run], Writer]
+
 
 class Ledger:
     """Everything that the trace holds. A write that fails is made up for by a later one."""
 
-    def __init__(self, path: Path | None, run: Run, roster: Roster, notes: Notes) -> None:
+    def __init__(self, path: Path | None, run: Run, roster: Roster, notes: Notes, open_writer: OpenWriter) -> None:
         self.path, self.run, self.roster, self.notes = path, run, roster, notes
         self.failure: OSError | None = None
+        self._open_writer = open_writer
         self._writer: Writer | None = None
         self._written_run = run
         # Pickled, a round is a tenth of the size and nothing that the garbage collector has to walk.
@@ -113,7 +116,7 @@ class Ledger:
     def _claimed(self) -> Writer:
         if self._writer is None:
             assert self.path is not None
-            self._writer = Writer(self.path, self.run)
+            self._writer = self._open_writer(self.path, self.run)
             self.path = self._writer.path
         return self._writer
 

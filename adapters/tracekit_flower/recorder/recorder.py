@@ -14,12 +14,13 @@ from flwr.serverapp import Grid
 
 from tracekit.files import PathLike
 from tracekit.schema import Round, Run
+from tracekit.storage import Writer
 from tracekit.trace import Trace
 from tracekit_flower.recorder.book import Book
 from tracekit_flower.recorder.grid import RecordingGrid
 from tracekit_flower.recorder.guard import Guard, passing_errors
 from tracekit_flower.recorder.hooks import current_watcher, watching
-from tracekit_flower.recorder.ledger import Ledger
+from tracekit_flower.recorder.ledger import Ledger, OpenWriter
 from tracekit_flower.recorder.notes import Notes
 from tracekit_flower.recorder.roster import Roster
 from tracekit_flower.recorder.watcher import Watcher
@@ -42,6 +43,8 @@ class Recorder:
         Changes a round before it is stored, which in a loop of the app's own can happen more than once.
     on_round
         Called once with each finished round. Its exceptions, and those of `amend`, reach the app.
+    open_writer
+        Claims `path`. A process that may not write there passes one that has another process do so.
     """
 
     def __init__(
@@ -53,12 +56,13 @@ class Recorder:
         label_names: Mapping[str, str] | None = None,
         amend: Callable[[Round], Round] | None = None,
         on_round: Callable[[Round], object] | None = None,
+        open_writer: OpenWriter = Writer,
     ) -> None:
         self.notes = Notes()
         self.guard = Guard(self.notes)
         target = None if path is None else Path(path).expanduser().absolute()
         roster = Roster(client_ids or {}, self.notes)
-        self._ledger = Ledger(target, _started(run or Run(source="deployment")), roster, self.notes)
+        self._ledger = Ledger(target, _started(run or Run(source="deployment")), roster, self.notes, open_writer)
         callbacks = passing_errors(amend or (lambda stored: stored)), passing_errors(on_round or (lambda stored: None))
         self.book = Book(self._ledger, label_names or {}, *callbacks)
         self.watcher = Watcher(self.book, self.guard)

@@ -1,7 +1,7 @@
 """`replay` and `deploy`: the same plan and the same app, on a simulation's engine or on a real deployment's."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from tracekit_flower import engines
 from tracekit_flower.replaying.preparation import Prepared, prepare
 from tracekit_flower.replaying.serving import Served, serve
 from tracekit_flower.replaying.settings import Settings
+from tracekit_flower.replaying.verification import explain_unverified
 
 log = logging.getLogger("tracekit")
 _rounds = logging.getLogger("tracekit.rounds")
@@ -75,21 +76,8 @@ def replay(
         return planned
     engine = "flower" if options.ray_address else options.engine
     served = execute(prepared, engine, path, ray_address=options.ray_address, on_start=on_start, on_round=on_round)
-    _explain_unverified(prepared, served.trace.run.unverified_factors)
+    explain_unverified(prepared.plan, prepared.workload, served.trace.run.unverified_factors)
     return served.trace
-
-
-def _explain_unverified(prepared: Prepared, factors: Sequence[str]) -> None:
-    plan = prepared.plan
-    if not factors or not plan.rounds:
-        return
-    turns = ((turn, round) for round in range(1, plan.rounds + 1) for turn in plan.turns(round) if turn.status == "ok")
-    if not any(count for turn, round in turns for _, count in plan.assignment(turn.client, round).train.values()):
-        log.warning("No client with samples got to train, so these are unverified: %s.", ", ".join(factors))
-        return
-    for factor in factors:
-        advice = prepared.workload.advice(factor)
-        log.warning("The factor %s is unverified: it could not be observed in full. %s", factor, advice)
 
 
 def deploy(

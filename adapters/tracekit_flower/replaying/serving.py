@@ -12,8 +12,10 @@ from tracekit.errors import TracekitError
 from tracekit.planning import Plan
 from tracekit.planning.plans import PHASES
 from tracekit.schema import Round, Run, Source
+from tracekit.storage import Writer
 from tracekit.trace import Trace
 from tracekit_flower.recorder import Recorder
+from tracekit_flower.recorder.ledger import OpenWriter
 from tracekit_flower.replaying.delivery import DeliveryGrid
 from tracekit_flower.replaying.participation import Participation, ParticipationGrid
 from tracekit_flower.replaying.preparation import Prepared
@@ -35,7 +37,12 @@ class Served:
 
 
 def serve(
-    prepared: Prepared, source: Source, path: Path | None, on_round: Callable[[Round], object] | None, grid: Grid
+    prepared: Prepared,
+    source: Source,
+    path: Path | None,
+    on_round: Callable[[Round], object] | None,
+    grid: Grid,
+    open_writer: OpenWriter = Writer,
 ) -> Served:
     plan, workload = prepared.plan, prepared.workload
     verification = Verification(plan, workload, prepared.insisted, prepared.kept)
@@ -61,6 +68,7 @@ def serve(
         label_names=workload.label_names(plan),
         amend=partial(_on_the_clock, plan) if "timing" in plan.factors else None,
         on_round=finished,
+        open_writer=open_writer,
     )
     result, stopped_by = None, None
     try:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tracekit.errors import ReplayError
@@ -105,6 +105,19 @@ class Verification:
         """The trace's `factors` and `unverified_factors`, as they stand."""
         applied = [factor for factor in self.plan.factors if factor in self._seen - self._unseen]
         return {"factors": applied, "unverified_factors": [name for name in self.plan.factors if name not in applied]}
+
+
+def explain_unverified(plan: Plan, workload: Workload, factors: Sequence[str]) -> None:
+    """Say, after a finished replay, why each of these factors could not be verified."""
+    if not factors or not plan.rounds:
+        return
+    turns = ((turn, round) for round in range(1, plan.rounds + 1) for turn in plan.turns(round) if turn.status == "ok")
+    if not any(count for turn, round in turns for _, count in plan.assignment(turn.client, round).train.values()):
+        log.warning("No client with samples got to train, so these are unverified: %s.", ", ".join(factors))
+        return
+    for factor in factors:
+        advice = workload.advice(factor)
+        log.warning("The factor %s is unverified: it could not be observed in full. %s", factor, advice)
 
 
 def as_planned(plan: Plan, round: Round, phase: Phase) -> bool:
