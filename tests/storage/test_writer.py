@@ -147,7 +147,7 @@ def test_runs_that_are_given_one_path_all_keep_their_traces(path):
 
 
 def test_a_name_is_claimed_where_there_are_no_hard_links(path, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError
 
     monkeypatch.setattr(os, "link", refuse)

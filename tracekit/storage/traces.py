@@ -9,7 +9,7 @@ from typing import BinaryIO
 from tracekit.checks.content import checked
 from tracekit.checks.findings import concerning
 from tracekit.errors import TracekitError
-from tracekit.files import PathLike, output_path, write_atomically
+from tracekit.files import PathLike, output_path, write_atomically, write_numbered
 from tracekit.storage import hdf5, journal
 from tracekit.storage.merging import take_in
 from tracekit.storage.packing import Tree, pack
@@ -65,13 +65,19 @@ def storable(trace: Trace) -> Tree:
     return tree
 
 
-def save(trace: Trace, path: PathLike, *, force: bool = False) -> Path:
-    """Write a valid trace to `path`, whole or not at all. An existing file is replaced only with `force`."""
-    path = output_path(path, "trace.h5", force=force)
+def save(trace: Trace, path: PathLike, force: bool = False, *, numbered: bool = False) -> Path:
+    """Write a valid trace to `path`, whole or not at all, and return where it went.
+
+    An existing file is replaced only with `force`. With `numbered` none is: the trace takes the first free name of
+    `trace.h5`, `trace-2.h5` and so on. Both hold when several processes save at once.
+    """
+    path = Path(path).expanduser() if numbered else output_path(path, "trace.h5", force=force)
     with concerning(f"{path} was not written, as the trace is not valid"):
         content = hdf5.image(storable(trace), trace.format_version)
+    if numbered:
+        return write_numbered(path, content)
     old_journal = journal_of(path)
-    write_atomically(path, content)
+    write_atomically(path, content, replace=force)
     if old_journal:
         old_journal.unlink(missing_ok=True)
     return path

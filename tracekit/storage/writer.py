@@ -13,7 +13,7 @@ from tracekit.checks import limits
 from tracekit.checks.content import checked
 from tracekit.checks.findings import broken, concerning, quote
 from tracekit.errors import TracekitError
-from tracekit.files import PathLike, numbered, write_atomically
+from tracekit.files import PathLike, write_atomically, write_numbered
 from tracekit.schema import Change, Client, Record, Round, Run
 from tracekit.storage import hdf5, journal
 from tracekit.storage.merging import listed_first, take_in
@@ -95,7 +95,7 @@ class Writer:
         if self._is_ours():
             write_atomically(self.path, content)
         else:
-            self._claim(content)
+            self.path = write_numbered(self._wanted, content)
         _sync_folder(self.path)
         self._journal.close()
         self._journal_path.unlink(missing_ok=True)
@@ -153,7 +153,7 @@ class Writer:
         lines = journal.journal_path(path, token)
         lines.touch(exist_ok=False)
         try:
-            self._claim(content)
+            self.path = write_numbered(self._wanted, content)
         except OSError:
             lines.unlink()
             raise
@@ -163,14 +163,6 @@ class Writer:
         self._size = self._held = 0
         self._next_snapshot = 0.0
         _sync_folder(self.path)
-
-    def _claim(self, content: memoryview) -> None:
-        temporary = self._wanted.with_name(f".{secrets.token_hex(6)}.tmp")
-        try:
-            write_atomically(temporary, content)
-            self.path = next(path for path in numbered(self._wanted) if _place(temporary, path))
-        finally:
-            temporary.unlink(missing_ok=True)
 
     def _is_ours(self) -> bool:
         stamp = _stamp(self.path)
@@ -197,21 +189,6 @@ def _last_changes(clients: Sequence[Client]) -> dict[str, int]:
 
 def _unfinished(trace: Trace, token: str, held: int) -> memoryview:
     return hdf5.image(pack(trace), trace.format_version, {"journal": token, "journal_offset": str(held)})
-
-
-def _place(source: Path, target: Path) -> bool:
-    """Give `source` the name `target` if that is free, in one step where the file system has hard links."""
-    try:
-        os.link(source, target)
-    except FileExistsError:
-        return False
-    except OSError:
-        try:
-            target.touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        source.replace(target)
-    return True
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
