@@ -2,6 +2,7 @@
 
 With per-sample gradients z_i, client means g_k and N samples held in all, the centralized variance is σ²/N, and the
 federated one is Σ_i ‖Σ_{k holding i} (z_i - g_k)‖² / N². A variance is summed over all parameters.
+A client that holds a sample twice counts twice in the inner sum.
 """
 
 import math
@@ -26,6 +27,11 @@ class Variances:
     """N, in which a sample counts each time that it is held."""
     shared_samples: int
     """Distinct samples that are held more than once."""
+    bound: int
+    """The most that `federated / centralized` can be: K, or how often one sample is held if that is more.
+
+    By Cauchy-Schwarz, a sample held t times adds at most t times what t different samples would.
+    """
     picked: int
     centralized: float
     federated: float
@@ -66,6 +72,7 @@ def variances(gradients: Callable[[Array], Array], holdings: Sequence[Array], pi
         clients=len(holdings),
         samples=total,
         shared_samples=len(shared),
+        bound=max(len(holdings), int(held.sum(1).max())),
         picked=picked,
         centralized=max(within + between, 0) / total**2,
         federated=max(within + crossed, 0) / total**2,

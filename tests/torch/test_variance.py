@@ -61,3 +61,10 @@ def test_sample_gradients_are_those_of_a_backward_pass_each(model):
     torch.nn.functional.cross_entropy(module(inputs), targets).backward()
     expected = torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
     np.testing.assert_allclose(sample_gradients(setup, weights)(np.array([3, 7]))[1], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("clients", "times"), [(1, 2), (3, 4)])
+def test_the_bound_holds_and_is_reached_when_clients_repeat_their_samples(clients, times):
+    found = variances(IID.__getitem__, [np.tile(np.arange(100), times)] * clients, 1)
+    assert found.bound == clients * times
+    assert found.federated / found.centralized == pytest.approx(found.bound, rel=1e-4)

@@ -40,18 +40,19 @@ def command(
     ratio, added = (
         value / found.centralized if found.centralized else math.nan for value in (found.federated, found.participation)
     )
-    bound = found.clients
+    bound = found.bound
+    symbol = "K" if bound == found.clients else "M"
     if as_json:
         ratios = {"ratio": ratio, "std_ratio": math.sqrt(ratio), "participation_ratio": added}
-        print_json({**asdict(found), **ratios, "bound": bound, "std_bound": math.sqrt(bound)})
+        print_json({**asdict(found), **ratios, "std_bound": math.sqrt(bound)})
         return
-    heading(f"Variance of the gradient over {counted(found.samples, 'sample')} on {counted(bound, 'client')}")
+    heading(f"Variance of the gradient over {counted(found.samples, 'sample')} on {counted(found.clients, 'client')}")
     table(
         ["", "variance", "times centralized", "bound"],
         [
             ["centralized", number(found.centralized), "1", ""],
-            ["federated, all clients", number(found.federated), number(ratio), f"K = {bound:,}"],
-            ["  as a standard deviation", "", number(math.sqrt(ratio)), f"√K = {number(math.sqrt(bound))}"],
+            ["federated, all clients", number(found.federated), number(ratio), f"{symbol} = {bound:,}"],
+            ["  as a standard deviation", "", number(math.sqrt(ratio)), f"√{symbol} = {number(math.sqrt(bound))}"],
             [f"added by picking {found.picked:,} a round", number(found.participation), number(added), ""],
         ],
     )
@@ -60,4 +61,6 @@ def command(
         line(f"The replay holds {shared} more than once, which adds {number(found.covariance)} of covariance.")
     else:
         line("No sample is held twice, so there is no covariance: the ratio is at most 1.")
+    if bound > found.clients:
+        line(f"Clients repeat samples, so the bound is not K but M, the {bound:,} times that one sample is held.")
     line("Label skew enters through the picking: a round sees only some clients' mixes.", "dim")
