@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tracekit
+import tracekit_flower
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
 
@@ -51,3 +53,38 @@ def test_a_right_call_goes_through_with_numpy_values_and_any_collection():
 def test_a_type_error_from_inside_stays_one():
     with pytest.raises(TypeError):
         read(__file__, then=abs)
+
+
+FLEET = tracekit.synth(2, samples=20)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tracekit.diff(FLEET, 3), "b must be a Trace or a path, not 3"),
+        (lambda: tracekit.diff(FLEET), "missing a required argument: 'b'"),
+        (lambda: tracekit.diff(FLEET, "absent.h5"), "absent.h5 does not exist"),
+        (lambda: tracekit.diff(FLEET, FLEET).gate("loss", None), "max_mse must be a number"),
+        (lambda: tracekit.summarize(FLEET, target={}), "Did you mean 'targets'"),
+        (lambda: tracekit.summarize(FLEET, "accuracy=80%"), "targets must be a dict"),
+        (lambda: tracekit.summarize(FLEET, [("accuracy",)]), "targets must be a dict"),
+        (lambda: tracekit.validate(None), "trace must be a Trace or a path"),
+        (lambda: tracekit.validate("x" * 5000), "File name too long|does not exist"),
+        (lambda: tracekit.synth(clients=None), "clients must be a whole number"),
+        (lambda: tracekit.synth(client=3), "Did you mean 'clients'"),
+        (lambda: tracekit.Trace("trace.h5"), "clients must be a Table or a list"),
+        (lambda: tracekit.Trace([{"id": "a", "volume": -1}]), r"Client\.volume: .* equal to 0 \(given -1\)"),
+        (lambda: tracekit.Trace([], round=[]), r"Trace\(\) has no argument 'round'"),
+        (lambda: tracekit_flower.study(FLEET), "missing a required argument: 'output'"),
+        (lambda: tracekit_flower.study([FLEET, 3], "s"), "traces must be a Trace or a path"),
+        (lambda: tracekit_flower.study(FLEET, "s", seeds="3"), "seeds must be a whole number"),
+        (lambda: tracekit_flower.study(FLEET, "s", rounds="3"), "rounds must be a whole number"),
+        (lambda: tracekit_flower.study(FLEET, "s", metrics="loss"), "Did you mean 'metric'"),
+        (lambda: tracekit_flower.gradients(FLEET, round=1), "Did you mean 'rounds'"),
+        (lambda: tracekit_flower.gradients(3), "trace must be a Trace or a path"),
+    ],
+)
+def test_the_public_functions_refuse_a_wrong_call(call, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TracekitError, match=message):
+        call()

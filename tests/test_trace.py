@@ -1,9 +1,8 @@
 import math
 
 import pytest
-from pydantic import ValidationError
 
-from tracekit import Trace
+from tracekit import Trace, TracekitError
 from tracekit.schema import Client, Round, Run
 
 CLIENTS = [
@@ -41,5 +40,5 @@ def test_nan_equals_nan_and_nothing_else():
 
 
 def test_a_misspelt_field_is_refused():
-    with pytest.raises(ValidationError, match="batchsize"):
+    with pytest.raises(TracekitError, match="batchsize"):
         Trace([{"id": "a", "batchsize": 3}])

@@ -116,7 +116,10 @@ def _fits(value: Any, annotation: Any) -> bool:
         if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
             return False
         # Anything else may be long to go through, or good for one pass only.
-        return not (parts and isinstance(value, list | tuple | set)) or all(_fits(each, parts[0]) for each in value)
+        items = value if parts and isinstance(value, list | tuple | set) else ()
+        return all(_fits(each, parts[0]) for each in {type(item): item for item in items}.values())
+    if kind is tuple and parts and ... not in parts:
+        return isinstance(value, tuple | list) and len(value) == len(parts) and all(map(_fits, value, parts))
     return isinstance(value, kind)
 
 

@@ -5,7 +5,7 @@ from scipy.sparse import csr_array
 
 from tracekit.columns import Column, Numbers, Text
 from tracekit.encoding import complete, offsets_of
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.planning import limits, rounding
 from tracekit.planning.preview import count_columns
 from tracekit.schema import Client, Run
@@ -18,6 +18,7 @@ EPOCHS = (1, 3, 5, 7)
 MAX_CELLS = 10**9
 
 
+@public
 def synth(clients: int = 20, alpha: float = 0.5, samples: int = 50_000, classes: int = 10, seed: int = 0) -> Trace:
     """A fleet whose volumes, labels, batch sizes and epochs differ from client to client.
 

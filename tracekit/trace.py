@@ -1,16 +1,18 @@
 """A trace in memory: columns underneath, with the schema's models as a view of single rows."""
 
 import json
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from tracekit.columns import Choice, Column, Table, expect
 from tracekit.encoding import table_of
+from tracekit.errors import TracekitError, public
 from tracekit.schema import FORMAT_VERSION, Client, Round, Run
 
 M = TypeVar("M", bound=BaseModel)
@@ -63,6 +65,7 @@ class Trace:
     {'cat': 2, 'dog': 1}
     """
 
+    @public
     def __init__(
         self,
         clients: Table | Sequence[Client | Mapping[str, Any]],
@@ -72,9 +75,9 @@ class Trace:
         later: Mapping[str, Column] | None = None,
     ) -> None:
         self.format_version, self.later = format_version, dict(later or {})
-        self.run_table = run if isinstance(run, Table) else table_of(Run, [run or {}])
-        self.client_table = clients if isinstance(clients, Table) else table_of(Client, clients)
-        self.round_table = rounds if isinstance(rounds, Table) else table_of(Round, rounds)
+        self.run_table = _table(Run, run if isinstance(run, Table) else [run or {}])
+        self.client_table = _table(Client, clients)
+        self.round_table = _table(Round, rounds)
         self.found_valid = False  # Set by the checks, so that a trace which is handed on is checked only once.
         self.clients = Rows(Client, self.client_table)
         self.rounds = Rows(Round, self.round_table)
@@ -126,3 +129,18 @@ class Trace:
 
     def _canonical(self) -> str:
         return json.dumps(self.to_dict(), sort_keys=True)
+
+
+def _table(model: type[BaseModel], rows: Table | Sequence[BaseModel | Mapping[str, Any]]) -> Table:
+    if isinstance(rows, Table):
+        return rows
+    try:
+        return table_of(model, rows)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join([model.__name__, *map(str, first["loc"])])
+        problem = "the format has no such field" if first["type"] == "extra_forbidden" else first["msg"]
+        given = reprlib.repr(first["input"])
+        raise TracekitError(
+            f"{field}: {problem} (given {given}). See help(tracekit.schema.{model.__name__})."
+        ) from None

@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 from flwr.app import ArrayRecord
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, check_keywords, public
 from tracekit.files import PathLike
 from tracekit.planning.assignments import SamplePool
 from tracekit.storage import as_trace
@@ -21,6 +21,7 @@ from tracekit_torch.variance import Variances, variances
 MOST_CLIENTS = 5000  # Each has a gradient in memory, and a product with every other.
 
 
+@public
 def gradients(
     trace: Trace | PathLike, *, on_start: OnStart = None, on_round: OnRound = None, **settings: Any
 ) -> Variances:
@@ -28,6 +29,7 @@ def gradients(
 
     The keywords are those of `replay`. With `rounds=0` the gradients are those of the initial model.
     """
+    check_keywords("gradients", settings, [*vars(Settings()), "on_start", "on_round"])
     if settings.get("app"):
         raise TracekitError("Gradients are measured with the built-in workload, so there can be no app.")
     prepared = prepare(as_trace(trace), Settings(**settings))

@@ -1,11 +1,13 @@
 """Validation of a file or of a trace in memory."""
 
 from tracekit.checks.findings import BrokenRules, Finding
+from tracekit.errors import public
 from tracekit.files import PathLike
 from tracekit.storage.traces import load, storable
 from tracekit.trace import Trace
 
 
+@public
 def validate(trace: Trace | PathLike) -> list[Finding]:
     """Every rule that a trace, or the file at a path, breaks. The list is empty if it is valid.
 

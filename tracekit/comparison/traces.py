@@ -8,7 +8,7 @@ from tracekit.comparison.differences import Difference
 from tracekit.comparison.fleets import FleetDiff, compare_fleets
 from tracekit.comparison.gates import Gate, judge
 from tracekit.comparison.rounds import ParticipationDiff, compare_rounds
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
 from tracekit.statistics.metrics import find_metric
 from tracekit.statistics.rounds import Costs, alignment, costs
@@ -39,6 +39,7 @@ class Diff:
     def same(self) -> bool:
         return not self.differences
 
+    @public
     def gate(self, metric: str, max_mse: float) -> Gate:
         """Whether the curves of `metric` are within `max_mse`. Raises TracekitError if there is nothing to judge."""
         name = find_metric(metric, [*self.metrics, *self.unpaired_metrics.a, *self.unpaired_metrics.b])
@@ -52,6 +53,7 @@ class Diff:
         return {"same": self.same, **asdict(self)}
 
 
+@public
 def diff(a: Trace | PathLike, b: Trace | PathLike) -> Diff:
     """Compare two traces, or the traces in two files.
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracekit.columns import Text, expect
+from tracekit.errors import public
 from tracekit.files import PathLike
 from tracekit.statistics.fleet import Spread, client_values, spread_of
 from tracekit.statistics.labels import mixes_of
@@ -64,6 +65,7 @@ class Summary:
         return asdict(self)
 
 
+@public
 def summarize(
     trace: Trace | PathLike, targets: Mapping[str, float | str] | Iterable[tuple[str, float | str]] = ()
 ) -> Summary:

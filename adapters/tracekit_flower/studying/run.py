@@ -8,7 +8,7 @@ from os import PathLike as OsPathLike
 from pathlib import Path
 from typing import Any
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, check_keywords, public
 from tracekit.files import PathLike
 from tracekit.planning.factors import Names
 from tracekit.planning.limits import check_whole
@@ -36,6 +36,7 @@ Input = Trace | PathLike
 DEFAULT_PAIRS, MOST_SEEDS = 5, 1000
 
 
+@public
 def study(
     traces: Input | Sequence[Input],
     output: PathLike,
@@ -70,6 +71,7 @@ def study(
     **settings
         Those of `replay`. In a study of factors, `batch_size`, `epochs` and `fraction` apply where the factor is off.
     """
+    check_keywords("study", settings, [*vars(Settings()), "seeds", "metric", "vary", "arms", "report", "force"])
     given = Settings(**settings)
     check_whole("--seeds", seeds, most=MOST_SEEDS)
     check_whole("--seed", given.seed, 0)
