@@ -43,10 +43,15 @@ def rough(value: float, digits: int = 3, *, signed: bool = False) -> str:
 
 
 def measured(value: float | None, unit: str | None) -> str:
-    """A metric's value. An accuracy is given in percent, however it is kept."""
+    """A metric's value. An accuracy is given in percent, however it is kept.
+
+    >>> measured(0.009, "fraction"), measured(0.00004, "fraction"), measured(64.321, "percent")
+    ('0.90%', '0.004%', '64.32%')
+    """
     if value is None or unit is None or not math.isfinite(value):
         return number(value)
-    return f"{value * 100 if unit == 'fraction' else value:.2f}%"
+    percent = value * 100 if unit == "fraction" else value
+    return f"{percent:.2g}%" if 0 < abs(percent) < 0.1 else f"{percent:.2f}%"
 
 
 def duration(seconds: float | None) -> str:

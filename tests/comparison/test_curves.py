@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.comparison.examples import curve_trace
-from tracekit import TracekitError
+from tracekit import Trace, TracekitError
 from tracekit.comparison import comparable, diff
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -37,6 +37,12 @@ def test_percent_and_fractions_are_brought_to_the_first_curves_unit(a, b, mse):
     curve = compared(a, b)
     assert curve.mse == pytest.approx(mse)
     assert "converted" in curve.notes[0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_run_in_percent_that_stays_below_one_percent_is_not_taken_for_a_fraction(order):
+    curve = compared(*[[1.0, 41.0], [1.0, 1.0]][::order])
+    assert (curve.mse, curve.unit, curve.notes) == (800, "percent", ())
 
 
 def test_a_loss_is_never_taken_for_a_percentage():
@@ -76,6 +82,56 @@ def test_a_gate_fails_above_its_limit_or_when_only_one_run_diverged(b, limit, pa
 def test_a_gate_with_nothing_to_judge_is_an_error(b, metric, limit, message):
     with pytest.raises(TracekitError, match=message):
         diff(curve_trace([0.5, 0.5], first=0), b).gate(metric, limit)
+
+
+def sampled(rounds, last=None, **run):
+    """A run up to round `last` that was evaluated in `rounds`."""
+    numbers = range((last or max(rounds)) + 1)
+    return Trace([], [{"round": n, "metrics": {"central": {"loss": 1} if n in rounds else {}}} for n in numbers], run)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "fault"),
+    [
+        (sampled(range(501)), sampled(range(3)), "B ends at round 2 of 500; B has no value in rounds 3 to 500"),
+        (sampled(range(3)), sampled(range(501)), "A has no value in rounds 3 to 500"),
+        (sampled(range(9)), sampled(range(5), 8), "B has no value in rounds 5 to 8"),
+        (sampled(range(9)), sampled([1, 2, 8]), "B has no value in rounds 3 to 7"),
+        (sampled([5], 9), sampled([5], 6), "B ends at round 6 of 9"),
+        (sampled([1]), sampled([1], finished=False), "B is unfinished"),
+        (sampled([1], finished=False), sampled([1]), "A is unfinished"),
+        (sampled([5, 10]), sampled(range(13)), None),
+        (sampled([0, 1, 2]), sampled([1, 2]), None),
+    ],
+)
+def test_a_gate_fails_on_missing_rounds_but_lets_the_reference_be_evaluated_less_often(a, b, fault):
+    gate = diff(a, b).gate("loss", 1)
+    assert (None if gate.passed else gate.reason) == fault
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "refused", "accepted"),
+    [
+        ("accuracy", [0.5, 0.5], 0.25, 0.24),
+        ("accuracy", [0.1, 0.9], 5, "5pt"),
+        ("accuracy", [0.1, 0.9], "8200pt", "8000 points"),
+        ("accuracy", [10, 90], 8100, 5),
+        ("top5_error", [0.9, 0.1], 1, 0.8),
+        ("kappa", [0.0, 0.0], 1, 0.9),
+    ],
+)
+def test_a_limit_that_no_curve_could_break_is_refused(name, values, refused, accepted):
+    found = diff(curve_trace(values, name), curve_trace(values, name))
+    assert found.gate(name, accepted).passed
+    with pytest.raises(TracekitError, match="cannot fail"):
+        found.gate(name, refused)
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+def test_a_limit_in_points_means_the_same_for_fractions_and_percent(scale):
+    found = diff(curve_trace([0.5 * scale, 0.6 * scale]), curve_trace([0.52, 0.62]))
+    assert [found.gate("accuracy", limit).passed for limit in ("4.1pt", "3.9pt")] == [True, False]
+    assert found.gate("accuracy", "3.9pt").reason == "MSE 4 points² over 2 rounds is above 3.9"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests.comparison.examples import curve_trace
 from tracekit import Trace, TracekitError
 from tracekit.statistics import alignment, display_scale, higher_is_better, label_skew, summarize, time_to_target
 from tracekit.statistics.fleet import distribution_distance
+from tracekit.statistics.metrics import unit_of
 
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=4, max_size=4), min_size=1, max_size=6))
@@ -71,16 +72,34 @@ def test_alignment_leaves_out_rounds_with_a_withheld_norm_or_no_movement():
         ("central.f1-score", True, 100),
         ("central.r2", True, 1),
         ("train.dice_loss", False, 1),
-        ("train.accumulated_steps", False, 1),
+        ("train.accumulated_steps", None, 1),
         ("central.perplexity", False, 1),
+        ("central.c_index", True, 100),
+        ("evaluate.val-Concordance", True, 100),
+        ("central.top1_error", False, 100),
+        ("central.explained_variance", True, 1),
+        ("central.test_score", True, 1),
+        ("central.risk_score", None, 1),
+        ("central.accuracy_std", None, 1),
+        ("central.neg_mean_squared_error", None, 1),
+        ("central.negative_log_loss", False, 1),
+        ("central.time_to_accuracy", None, 1),
+        ("central.accuracy_pct", True, 1),
     ],
 )
 def test_a_metrics_name_tells_its_direction_and_scale(name, higher, scale):
-    assert (higher_is_better(name), display_scale(name, [0.5, math.nan])) == (higher, scale)
+    assert (higher_is_better(name), display_scale(unit_of(name, [0.5, math.nan]))) == (higher, scale)
 
 
 def test_an_accuracy_in_percent_is_not_scaled_again():
-    assert display_scale("central.accuracy", [0.9, 64.0]) == 1
+    assert unit_of("central.accuracy", [0.9, 64.0]) == "percent"
+
+
+def test_a_metric_of_unknown_direction_has_no_best_and_reaches_a_target_from_where_it_starts():
+    trace = curve_trace([0.5, 0.7, 0.2], "sparsity")
+    curve = summarize(trace).metrics["central.sparsity"]
+    assert (curve.best, curve.higher_is_better, curve.last) == (None, None, 0.2)
+    assert [time_to_target(trace, "sparsity", target).round for target in (0.6, 0.3, 0.9)] == [2, 3, None]
 
 
 @pytest.mark.parametrize("target", [0.577, "57.7%", 57.7])

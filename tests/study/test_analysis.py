@@ -1,10 +1,13 @@
 import json
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from scipy import stats
 
 from tracekit import Trace, TracekitError
+from tracekit.schema import Run
 from tracekit.study.analysis import Analysis
 from tracekit.study.arms import Arm
 from tracekit.study.conclusions import conclusions
@@ -43,9 +46,57 @@ def vary(metric, a, b):
 
 def test_the_interval_is_students():
     values = [0.3, -0.1, 0.8, 0.45, 0.2]
-    interval = paired_interval([*values, math.nan])
+    interval = paired_interval([*values, math.nan], "aaaaaa")
     assert (interval.low, interval.high) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
     assert interval.pairs == 5
+
+
+@pytest.mark.parametrize("between", [0, 1, 3])
+@pytest.mark.parametrize(("traces", "seeds"), [(1, 5), (2, 3), (3, 5), (5, 1), (5, 4)])
+def test_the_interval_covers_the_truth_95_times_in_100(traces, seeds, between):
+    generator, sources, covered = np.random.default_rng(0), np.repeat(range(traces), seeds).tolist(), 0
+    for _ in range(1500):
+        effects = generator.normal(0, between, traces)
+        interval = paired_interval(effects[sources] + generator.normal(size=len(sources)), sources)
+        truth = effects[0] if traces == 1 else 0
+        covered += interval.low <= truth <= interval.high
+    assert covered / 1500 == pytest.approx(0.95, abs=0.02)
+
+
+def test_many_seeds_do_not_make_a_winner_of_traces_that_disagree():
+    lifts = {"x": 0.10, "y": 0.08, "z": -0.01}
+    a = [replace(run(f"a{name}{k}"), source=name) for name in lifts for k in range(5)]
+    b = [replace(run(f"b{name}{k}", lift + k / 1000), source=name) for name, lift in lifts.items() for k in range(5)]
+    (found,) = vary(ACCURACY, a, b)["vary"]["comparisons"]
+    expected = stats.ttest_1samp([lift + 0.002 for lift in lifts.values()], 0).confidence_interval()
+    assert (found["low"], found["high"]) == pytest.approx(expected)
+    assert (found["pairs"], found["traces"], found["detectable"]) == (15, 3, False)
+
+
+def test_one_trace_left_of_several_gives_no_interval():
+    assert math.isnan(paired_interval([1, 2, 3, math.nan], "aaab").low)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("c_index", "b beats a by 20"), ("sparsity", "sparsity is higher with b than with a")]
+)
+def test_a_winner_is_named_only_where_the_direction_is_known(name, verdict):
+    a, b = ([run(f"{k}", lift + k * lift / 100, name=name) for k in range(3)] for lift in (0, 0.2))
+    assert verdict in vary(f"central.{name}", a, b)["conclusions"][0]
+
+
+def test_an_arm_in_percent_that_stays_below_one_percent_keeps_the_other_arms_unit():
+    a, b = ([run(f"{k}", times=times) for k in range(3)] for times in (1, 100))
+    found = vary(ACCURACY, a, b)
+    assert (found["unit"], found["arms"]["setting-2"]["mean_gap"]) == ("percent", pytest.approx(24.75))
+    assert "b beats a by 39.6 points" in found["conclusions"][0]
+
+
+def test_a_factor_that_was_not_seen_to_be_applied_is_not_said_to_have_no_effect():
+    runs = [replace(run(f"{k}"), run=Run(unverified_factors=["epochs"])) for k in range(3)]
+    outcomes = dict.fromkeys(["reference", "everything", "without-epochs"], runs)
+    said = conclusions(Analysis(ACCURACY, [Arm(name, name) for name in outcomes], outcomes))
+    assert said == ["Not judged, since the replays were not seen to apply them: local epochs."]
 
 
 def test_factors_are_ranked_by_what_leaving_each_out_adds_to_the_mse():

@@ -9,7 +9,6 @@ import typer
 from tracekit.cli.console import AsJson, out, plain, print_json
 from tracekit.cli.drawing import MOST_CURVES, heading, line, table
 from tracekit.cli.thresholds import split_threshold
-from tracekit.errors import TracekitError
 from tracekit.wording import listed, measured, number
 
 if TYPE_CHECKING:
@@ -23,8 +22,8 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="METRIC=X",
-            help="Let this limit alone decide the exit status. X is in the unit that A keeps the metric in, squared: "
-            "one squared percentage point of an accuracy kept as a fraction is 0.0001. May be repeated.",
+            help="Let this limit alone decide the exit status. X is in the unit that A keeps the metric in, squared, "
+            "or in the table's squared points, as in accuracy=2pt. Missing rounds fail. May be repeated.",
         ),
     ] = None,
     as_json: AsJson = False,
@@ -36,7 +35,7 @@ def command(
     from tracekit.cli.diff_tables import print_context, print_fleets, print_participation, print_verdict
     from tracekit.comparison import diff
 
-    limits = [_limit(text) for text in max_mse or []]
+    limits = [split_threshold("--max-mse", text) for text in max_mse or []]
     found = diff(a, b)
     gates = [found.gate(metric, limit) for metric, limit in limits]
     passed = all(gate.passed for gate in gates) if gates else found.same
@@ -50,14 +49,6 @@ def command(
         print_context(found)
         print_verdict(found, gates)
     raise typer.Exit(0 if passed else 1)
-
-
-def _limit(text: str) -> tuple[str, float]:
-    metric, value = split_threshold("--max-mse", text)
-    try:
-        return metric, float(value)
-    except ValueError:
-        raise TracekitError(f"--max-mse needs a plain number after the =, such as 0.0001, not {value!r}.") from None
 
 
 def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), asked: bool = False) -> None:
@@ -82,7 +73,8 @@ def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), asked: bo
             ((name, curve.mse) for name, curve in shown.items() if curve.unit == "fraction" and curve.mse), None
         )
         if asked and kept:
-            line(f"--max-mse and --json use the metric's own unit: {kept[1]:.4g} for {kept[0]}.", "dim")
+            line(f"--json and a bare --max-mse use the metric's own unit: {kept[1]:.4g} for {kept[0]}.", "dim")
+            line(f"For a limit in the table's points², write --max-mse {kept[0]}=2pt.", "dim")
     notes: dict[str, list[str]] = {}
     for name, curve in shown.items():
         for note in curve.notes:
@@ -95,10 +87,12 @@ def print_curves(diff: "Diff", *, names: tuple[str, str] = ("A", "B"), asked: bo
 
 
 def _cells(curve: "CurveDiff", distances: bool) -> list[str]:
+    from tracekit.statistics import display_scale
+
     values = [measured(value, curve.unit) for value in (curve.best.a, curve.best.b, curve.last.a, curve.last.b)]
     if not distances:
         return values
     if curve.mse is None or curve.mean_gap is None:
         return ["-", "-", *values]
-    scale = 100 if curve.unit == "fraction" else 1
+    scale = display_scale(curve.unit)
     return [number(curve.mse * scale**2), number(curve.mean_gap * scale, signed=True), *values]

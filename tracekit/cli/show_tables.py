@@ -12,6 +12,8 @@ from tracekit.statistics.targets import Arrival
 from tracekit.trace import Trace
 from tracekit.wording import counted, duration, listed, measured, number, shortened
 
+_ARROWS = {True: " ↑", False: " ↓", None: ""}
+
 
 def print_run(path: Path, summary: Summary) -> None:
     out.print(plain(f"{path}: {describe_size(summary)}"), style="bold", soft_wrap=True)
@@ -75,7 +77,7 @@ def print_metrics(trace: Trace, summary: Summary) -> None:
     heading("Curves")
     rows = [
         [
-            f"{shortened(name, 60)} {'↑' if curve.higher_is_better else '↓'}",
+            shortened(name, 60) + _ARROWS[curve.higher_is_better],
             sparkline(trace.curves[name].values.tolist()),
             measured(curve.best, curve.unit),
             number(curve.best_round),
@@ -88,6 +90,8 @@ def print_metrics(trace: Trace, summary: Summary) -> None:
     table(["", "", "best", "in round", "last"], rows)
     if len(summary.metrics) > len(shown):
         line(f"There are {len(summary.metrics) - len(shown):,} more; --json has them all.")
+    if unknown := [name for name, curve in shown if curve.higher_is_better is None]:
+        line(f"No best value for {listed(unknown, 3)}: the name does not tell which way is better.", "dim")
     for name, curve in shown:
         if curve.not_finite:
             line(
@@ -101,7 +105,7 @@ def print_metrics(trace: Trace, summary: Summary) -> None:
 
 def _arrival(arrival: Arrival, summary: Summary) -> str:
     curve = summary.metrics[arrival.metric]
-    target = f"{arrival.metric} {'≥' if curve.higher_is_better else '≤'} {measured(arrival.target, curve.unit)}"
+    target = f"{arrival.metric} {'≥' if arrival.rising else '≤'} {measured(arrival.target, curve.unit)}"
     if arrival.round is None:
         return f"{target}: not reached."
     times = ((arrival.seconds, ""), (arrival.simulated_seconds, " simulated"))

@@ -107,11 +107,12 @@ def _progress() -> Iterator[Callable[["Progress"], None]]:
 
 
 def _print(result: dict[str, Any]) -> None:
-    from tracekit.statistics.metrics import unit_of
+    from tracekit.statistics import display_scale
+    from tracekit.study.intervals import describe_scope
 
     metric, arms = result["metric"], result["arms"].values()
-    unit = unit_of(metric, [arm["best"][metric]["mean"] for arm in arms])
-    scale = 100 if unit == "fraction" else 1
+    unit = result["unit"]
+    scale = display_scale(unit)
     loss = [name for name in result["arms"]["reference"]["best"] if "loss" in name and name != metric][:1]
 
     def figure(value: float | None, factor: float = 1, digits: int = 3, *, signed: bool = False) -> str:
@@ -147,3 +148,5 @@ def _print(result: dict[str, Any]) -> None:
         heading("Findings")
     for sentence in findings:
         line(sentence)
+    if effects or result["vary"]:
+        line(describe_scope(len(result["traces"])), "dim")

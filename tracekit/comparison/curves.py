@@ -7,11 +7,13 @@ import numpy as np
 
 from tracekit.columns import Ints
 from tracekit.comparison.matching import match
-from tracekit.statistics.metrics import Unit, best, unit_of
+from tracekit.statistics.labels import Floats
+from tracekit.statistics.metrics import Unit, best, converted, units_of, value_range
 from tracekit.trace import Curve, Trace
 from tracekit.wording import counted
 
 T = TypeVar("T")
+_KEPT = {"fraction": "as a fraction", "percent": "in percent"}
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,21 @@ class CurveDiff:
     """The last of those."""
     diverged: int
     """Rounds in which a curve is NaN or infinite and the other is not the same."""
+    missing: Pair[str | None]
+    """The training rounds in which a curve should have a value, going by the other, but has none."""
+    worst_mse: float | None
+    """The largest MSE that any curve could have to A's, if the metric is bounded."""
     unit: Unit | None
     notes: tuple[str, ...]
 
 
-def compare_curves(name: str, a: Curve, b: Curve) -> CurveDiff:
-    """Compare two curves of the metric `name`, round by round."""
+def compare_curves(name: str, a: Curve, b: Curve, *, one_unit: bool = False) -> CurveDiff:
+    """Compare two curves of the metric `name`, round by round. They may be known to be in `one_unit`."""
     notes = []
-    unit, other = unit_of(name, a.values), unit_of(name, b.values)
+    unit, other = units_of(name, [a, b], (0, 1) if one_unit else ())
     if unit and other and unit != other:
-        b = Curve(b.rounds, b.values / 100 if other == "percent" else b.values * 100)
-        notes.append(f"A keeps it as a {unit} and B as a {other}, so B was converted.")
+        b = converted(b, other, unit)
+        notes.append(f"A keeps it {_KEPT[unit]} and B {_KEPT[other]}, so B was converted.")
     in_a, in_b = match(a.rounds, b.rounds)
     if len(in_a) < max(len(a.rounds), len(b.rounds)):
         shared = f"only the {counted(len(in_a), 'round')} in both can be compared" if len(in_a) else "none is in both"
@@ -73,9 +79,27 @@ def compare_curves(name: str, a: Curve, b: Curve) -> CurveDiff:
         rounds=gaps.size,
         last_round=int(rounds[finite][-1]) if gaps.size else None,
         diverged=int((~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))).sum()),
+        missing=_missing(a.rounds, b.rounds),
+        worst_mse=_worst_mse(name, x[finite], unit),
         unit=unit or other,
         notes=tuple(notes),
     )
+
+
+def _missing(a: Ints, b: Ints) -> Pair[str | None]:
+    """B must have each of A's rounds. A may be evaluated less often than B, but must keep its own pace to B's end."""
+    a, b = a[a > 0], b[b > 0]
+    steps = np.diff(a, prepend=0)
+    pace = np.median(steps) if len(a) else 1
+    lacking = [b[b >= a.max(initial=0) + pace], np.setdiff1d(a, b)]
+    return Pair(*(span(rounds) if len(rounds) else None for rounds in lacking))
+
+
+def _worst_mse(name: str, values: Floats, unit: Unit | None) -> float | None:
+    bounds = value_range(name, values, unit)
+    if bounds is None or not len(values):
+        return None
+    return float(np.mean(np.maximum(values - bounds[0], bounds[1] - values) ** 2))
 
 
 def span(rounds: Ints) -> str:

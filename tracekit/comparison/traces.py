@@ -11,7 +11,7 @@ from tracekit.comparison.rounds import ParticipationDiff, compare_rounds
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
 from tracekit.statistics.metrics import find_metric
-from tracekit.statistics.rounds import Costs, alignment, costs
+from tracekit.statistics.rounds import Costs, alignment, costs, round_numbers
 from tracekit.storage import as_trace
 from tracekit.trace import Trace
 
@@ -29,6 +29,8 @@ class Diff:
     """The curves that only one has."""
     caveat: str | None
     """Why `metrics` are no fidelity figure, if they are none."""
+    incomplete: str | None
+    """Which run is unfinished, or which of A's last rounds B never reached. No limit passes then."""
     alignment: Pair[dict[str, list[float]]]
     """Each trace's update alignment, as `rounds` and `values`."""
     costs: Pair[Costs]
@@ -40,13 +42,16 @@ class Diff:
         return not self.differences
 
     @public
-    def gate(self, metric: str, max_mse: float) -> Gate:
-        """Whether the curves of `metric` are within `max_mse`. Raises TracekitError if there is nothing to judge."""
+    def gate(self, metric: str, max_mse: float | str) -> Gate:
+        """Whether the curves of `metric` are within `max_mse`. That is in A's own unit, or in squared points as "2pt".
+
+        Missing rounds fail. Raises TracekitError if there is nothing to judge, or the limit cannot fail.
+        """
         name = find_metric(metric, [*self.metrics, *self.unpaired_metrics.a, *self.unpaired_metrics.b])
         if name not in self.metrics:
             lacking = "B" if name in self.unpaired_metrics.a else "A"
             raise TracekitError(f"The MSE of {name} cannot be judged: trace {lacking} has no such curve.")
-        return judge(name, self.metrics[name], max_mse)
+        return judge(name, self.metrics[name], max_mse, self.incomplete)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything as plain Python values, as `tracekit diff --json` prints it."""
@@ -75,12 +80,21 @@ def diff(a: Trace | PathLike, b: Trace | PathLike) -> Diff:
         metrics={name: compare_curves(name, x, b.curves[name]) for name, x in a.curves.items() if name in b.curves},
         unpaired_metrics=Pair(*([name for name in x.curves if name not in y.curves] for x, y in ((a, b), (b, a)))),
         caveat=comparable(a, b),
+        incomplete=_incomplete(a, b),
         alignment=Pair(*({"rounds": x.rounds.tolist(), "values": x.values.tolist()} for x in aligned)),
         costs=Pair(costs(a), costs(b)),
         provenance={
             key: Pair(run_a.get(key), run_b.get(key)) for key in run_a | run_b if run_a.get(key) != run_b.get(key)
         },
     )
+
+
+def _incomplete(a: Trace, b: Trace) -> str | None:
+    faults = [f"{side} is unfinished" for side, trace in (("A", a), ("B", b)) if trace.run.finished is False]
+    last_a, last_b = (int(round_numbers(trace).max(initial=0)) for trace in (a, b))
+    if last_b < last_a:
+        faults.append(f"B ends at round {last_b:,} of {last_a:,}")
+    return "; ".join(faults) or None
 
 
 def _provenance(trace: Trace) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tracekit.reports.bands import Band, band_of
 from tracekit.reports.canvas import COLOURS, WIDTH, label, plain_logarithms, spans_magnitudes, whole_numbers
 from tracekit.reports.page import Plot
 from tracekit.statistics import alignment, display_scale, is_accuracy
-from tracekit.statistics.metrics import unit_of
+from tracekit.statistics.metrics import Unit, units_of
 from tracekit.trace import Curve, Trace
 
 ALIGNMENT = "update alignment"
@@ -32,6 +32,8 @@ class Series:
     title: str
     runs: Sequence[Mapping[str, Curve]]
     panel: str = ""
+    replayed: bool = False
+    """The runs of all such series are of one workload, so they keep a metric in one unit."""
 
 
 def curves_of(trace: Trace) -> dict[str, Curve]:
@@ -46,6 +48,14 @@ def leading_metrics(series: Sequence[Series]) -> list[str]:
     return sorted(counts, key=lambda name: (-counts[name], groups.index(name.split(".")[0]), not is_accuracy(name)))
 
 
+def units_by_series(series: Sequence[Series], name: str) -> list[list[Unit | None]]:
+    """For each series, the unit of each of its runs that has the metric."""
+    runs = [(one, run[name]) for one in series for run in one.runs if name in run]
+    alike = [position for position, (one, _) in enumerate(runs) if one.replayed]
+    units = iter(units_of(name, [curve for _, curve in runs], alike))
+    return [[next(units) for run in one.runs if name in run] for one in series]
+
+
 def curve_plots(series: Sequence[Series], metrics: Sequence[str], *, gaps: bool) -> list[Plot]:
     """A plot for each metric and for the alignment. The first series is the reference, which `gaps` are taken from."""
     plots = []
@@ -53,11 +63,13 @@ def curve_plots(series: Sequence[Series], metrics: Sequence[str], *, gaps: bool)
         curves = [[run[name] for run in one.runs if name in run] for one in series]
         if not any(curves):
             continue
-        percent = any(unit_of(name, curve.values) for own in curves for curve in own)
-        bands = [
-            band_of([Curve(rounds, values * display_scale(name, values)) for rounds, values in own]) if own else None
-            for own in curves
+        units = units_by_series(series, name)
+        percent = any(map(any, units))
+        curves = [
+            [Curve(rounds, values * display_scale(unit)) for (rounds, values), unit in zip(own, kept, strict=True)]
+            for own, kept in zip(curves, units, strict=True)
         ]
+        bands = [band_of(own) if own else None for own in curves]
         logarithmic = spans_magnitudes(np.concatenate([band.values for band in bands if band]))
         runs = max(map(len, curves))
         # A diverging run's deviation would cover the plot, and jitter beside spreads between runs would pass for one.

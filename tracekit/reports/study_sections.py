@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracekit.reports.curve_plots import Series, curve_plots, curves_of, leading_metrics
+from tracekit.reports.curve_plots import Series, curve_plots, curves_of, leading_metrics, units_by_series
 from tracekit.reports.fleet_plots import distribution_plot
 from tracekit.reports.gap_plots import Estimate, interval_figure, matrix_figure
 from tracekit.reports.page import Block, Listing, Note, Plot, Section
@@ -14,20 +14,23 @@ from tracekit.reports.study_file import Best, StudyFile, Variation, read_study
 from tracekit.reports.trace_sections import HOLDINGS, SETTINGS, fleet_sections
 from tracekit.statistics.fleet import client_values
 from tracekit.statistics.labels import mixes_of
-from tracekit.statistics.metrics import Unit, unit_of
+from tracekit.statistics.metrics import Unit, display_scale
 from tracekit.storage import load
+from tracekit.study.arms import REFERENCE
+from tracekit.study.intervals import describe_scope
 from tracekit.wording import counted, measured, rough
 
 
 def study_sections(folder: Path) -> list[Section]:
     study = read_study(folder)
+    recorded = REFERENCE if study.reference and study.reference.kind == "trace" else None
     series = [
-        Series(arm.title, [curves_of(load(folder / run)) for run in arm.runs], arm.panel or "")
-        for arm in study.arms.values()
+        Series(arm.title, [curves_of(load(folder / run)) for run in arm.runs], arm.panel or "", name != recorded)
+        for name, arm in study.arms.items()
     ]
     metrics = list(dict.fromkeys([study.metric, *leading_metrics(series)]))
     units = {name: _unit(name, series) for name in metrics}
-    scale, points = 100 if units[study.metric] == "fraction" else 1, units[study.metric] is not None
+    scale, points = display_scale(units[study.metric]), units[study.metric] is not None
     mse = "MSE" + " (squared points)" * points
 
     findings: list[Block] = [Note(sentence) for sentence in study.conclusions]
@@ -36,7 +39,7 @@ def study_sections(folder: Path) -> list[Section]:
         findings.append(Note(f"The reference is a replay, not the recorded run{reason}.", warning=True))
     findings += _ranking(study, scale**2, mse)
     if study.vary:
-        findings += _contrasts(study.vary, scale, study.metric + " (points)" * points)
+        findings += _contrasts(study.vary, len(study.traces), scale, study.metric + " (points)" * points)
 
     arms: list[Block] = [_arms(study, units, scale)]
     if study.mse_matrix and len(study.mse_matrix.arms) > 1:
@@ -60,7 +63,7 @@ def study_sections(folder: Path) -> list[Section]:
 
 def _unit(name: str, series: Sequence[Series]) -> Unit | None:
     """The study's figures are in the unit of the first arm that has the metric."""
-    return next((unit_of(name, run[name].values) for one in series for run in one.runs if name in run), None)
+    return next((units[0] for units in units_by_series(series, name) if units), None)
 
 
 def _ranking(study: StudyFile, scale: float, mse: str) -> list[Block]:
@@ -74,23 +77,23 @@ def _ranking(study: StudyFile, scale: float, mse: str) -> list[Block]:
     caption = (
         f"How much the MSE of {study.metric} to the reference grows when one factor is left out, with 95% intervals "
         f"from {counted(min(effect.pairs for effect in effects.values()), 'pair')} of runs. "
-        f"The ranking: {', '.join(effects)}."
+        f"{describe_scope(len(study.traces))} The ranking: {', '.join(effects)}."
     )
     return [Plot("ranking", interval_figure(estimates, f"growth of the {mse} without the factor"), caption)]
 
 
-def _contrasts(vary: Variation, scale: float, quantity: str) -> list[Block]:
+def _contrasts(vary: Variation, traces: int, scale: float, quantity: str) -> list[Block]:
     estimates = [
         Estimate(f"{c.b} minus {c.a}, {c.scope}", c.mean * scale, c.low * scale, c.high * scale, c.detectable)
         for c in vary.comparisons
     ]
-    caption = f"Paired differences between the settings of {vary.key}, with 95% intervals."
+    caption = f"Paired differences between the settings of {vary.key}, with 95% intervals. {describe_scope(traces)}"
     return [Plot("differences", interval_figure(estimates, f"difference in {quantity}"), caption)] if estimates else []
 
 
 def _arms(study: StudyFile, units: Mapping[str, Unit | None], scale: float) -> Listing:
     def spread(best: Best | None, unit: Unit | None) -> str:
-        if best is None:
+        if best is None or math.isnan(best.mean):
             return "-"
         deviation = measured(best.std, unit).rstrip("%") if unit else rough(best.std, 2)
         return measured(best.mean, unit) + ("" if math.isnan(best.std) else f" ± {deviation}")

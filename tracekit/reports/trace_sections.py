@@ -6,12 +6,12 @@ from itertools import combinations
 import numpy as np
 
 from tracekit.comparison import comparable, compare_curves
-from tracekit.reports.curve_plots import Series, curve_plots, curves_of, leading_metrics
+from tracekit.reports.curve_plots import Series, curve_plots, curves_of, leading_metrics, units_by_series
 from tracekit.reports.fleet_plots import distribution_plot, mix_plot
 from tracekit.reports.gap_plots import matrix_figure
 from tracekit.reports.page import Block, Listing, Note, Plot, Section
 from tracekit.reports.timeline_plot import timeline_plot
-from tracekit.statistics import Summary, summarize
+from tracekit.statistics import Summary, display_scale, summarize
 from tracekit.statistics.descriptions import describe_origins, describe_rounds, describe_run, describe_size
 from tracekit.statistics.fleet import TITLES, client_values
 from tracekit.statistics.grids import evenly_by_volume
@@ -33,7 +33,7 @@ def trace_sections(traces: Mapping[str, Trace]) -> list[Section]:
         if trace.curves and reference.curves and (reason := comparable(reference, trace))
     ]
     plots = curve_plots(series, metrics, gaps=not caveats)
-    curves = Section("Curves", [*caveats, *_best_values(summaries, metrics), *plots])
+    curves = Section("Curves", [*caveats, *_best_values(summaries, series, metrics), *plots])
     if len(traces) == 1:
         fleet, participation = _fleet(reference, ""), timeline_plot("timeline", reference)
         run = _run(summaries[first])
@@ -91,18 +91,18 @@ def _clients(trace: Trace, values: Mapping[str, Floats]) -> Listing:
     return Listing(["client", *(TITLES[name] for name in known)], rows, sample * (len(shown) < len(trace.ids)))
 
 
-def _best_values(summaries: Mapping[str, Summary], metrics: list[str]) -> list[Block]:
+def _best_values(summaries: Mapping[str, Summary], series: list[Series], metrics: list[str]) -> list[Block]:
     rows = [
         [
             metric,
             name,
-            measured(curve.best, curve.unit),
+            measured(curve.best, units[0]),
             number(curve.best_round),
-            measured(curve.last, curve.unit),
+            measured(curve.last, units[0]),
             number(curve.last_round),
         ]
         for metric in metrics
-        for name, summary in summaries.items()
+        for (name, summary), units in zip(summaries.items(), units_by_series(series, metric), strict=True)
         if (curve := summary.metrics.get(metric))
     ]
     if not rows:
@@ -121,7 +121,7 @@ def _distances(traces: Mapping[str, Trace], metric: str) -> list[Block]:
     for (i, (name_a, a)), (j, (name_b, b)) in combinations(enumerate(shown), 2):
         curve = compare_curves(metric, a.curves[metric], b.curves[metric])
         if curve.mse is not None and not comparable(a, b):
-            values[i, j] = values[j, i] = curve.mse * (1e4 if curve.unit == "fraction" else 1)
+            values[i, j] = values[j, i] = curve.mse * display_scale(curve.unit) ** 2
             points |= curve.unit is not None
             if curve.notes and i == 0:
                 notes.append(Note(f"With {name_a} as A and {name_b} as B: {' '.join(curve.notes)}"))

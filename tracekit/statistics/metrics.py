@@ -1,7 +1,7 @@
 """What a metric's name and values tell about it: which way is better, and in which unit it is kept."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import numpy as np
@@ -12,55 +12,129 @@ from tracekit.trace import Curve
 
 Unit = Literal["fraction", "percent"]
 
-_SHARES = re.compile(
-    r"\b(\w*accuracy|accuracies|b?acc|top ?\d+|f1|precision|recall|sensitivity|specificity|auc|auroc|dice|m?iou)\d*\b"
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile(rf"\b({'|'.join(patterns)})\d*\b")
+
+
+# Scores from 0 to 1, which people also keep in percent.
+_ACCURACIES = _any_of(
+    r"\w*accuracy|accuracies|b?acc|top ?\d+|f1|f ?score|f ?measure|precision|recall|sensitivity|specificity|tpr|tnr",
+    r"auc|auroc|aupr|auprc|(roc|pr)auc|dice|dsc|m?iou|jaccard|c ?index|concordance|exact match|(hit|success) rate",
 )
-_SCORES = re.compile(r"\b(score|reward|r2|bleu|rouge|m?ap|ndcg|mrr|mcc|kappa|psnr|ssim|correct)\d*\b")
-_COSTS = re.compile(r"\b(\w*loss|error|err|brier|std|var|variance|gap|time|seconds)\b")
+_ERROR_RATES = _any_of(r"top ?\d+ err(or)?|classification error|misclassification|fpr|fnr")
+_CORRELATIONS = _any_of("mcc|matthews|kappa|ssim|pearsonr?|spearmanr?")
+_SCORES = _any_of(
+    r"reward|r2|r squared|explained variance|bleu|rouge ?l?|meteor|m?ap|ndcg|mrr|psnr|correct",
+    r"^((val|validation|test|train|eval|mean|avg) )*score$",
+)
+_COSTS = _any_of(
+    r"\w*loss|errors?|err|r?mse|mae|s?mape|nll|b?ce|cross ?entropy|perplexity|ppl|brier|ece|[wc]er|fid|hausdorff|hd95"
+)
+_DURATIONS = _any_of("time|seconds|duration|latency")
+# These make a metric into something else: `accuracy_std` is no accuracy, and `loss_scale` no loss.
+_DERIVED = _any_of(
+    r"std|stdev|var|(?<!explained )variance|gap|diff|delta|drop|change|gain|ratio|scale|weight|threshold|count",
+    r"neg(ative)?(?! log)|mixed",
+)
+_IN_PERCENT = _any_of("pct|percent|percentage")
 # A weighted mean of perfect scores can come out a rounding error above the top of the scale.
 _ROUNDING = 1 + 1e-6
 
 
 def _words(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower()
+    short = re.sub(r"^(central|train|evaluate)\.", "", name)
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", short).lower().strip()
+
+
+def higher_is_better(name: str) -> bool | None:
+    """True for well-known scores, False for well-known costs, and None where the name does not tell.
+
+    >>> higher_is_better("central.c_index"), higher_is_better("train.dice_loss"), higher_is_better("central.sparsity")
+    (True, False, None)
+    """
+    words = _words(name)
+    if _DERIVED.search(words):
+        return None
+    if _COSTS.search(words) or _ERROR_RATES.search(words):
+        return False
+    score = any(kind.search(words) for kind in (_ACCURACIES, _CORRELATIONS, _SCORES))
+    if is_duration(name):
+        return None if score else False
+    return score or None
+
+
+def is_duration(name: str) -> bool:
+    """Whether the name is that of a time, which differs between runs that are otherwise the same."""
+    return bool(_DURATIONS.search(_words(name)))
 
 
 def is_accuracy(name: str) -> bool:
-    """Whether the name is that of a share which people keep as a fraction or in percent.
+    """Whether the name is that of a score which people keep as a fraction or in percent.
 
     >>> is_accuracy("central.test_acc"), is_accuracy("train.dice_loss")
     (True, False)
     """
-    words = _words(name)
-    return bool(_SHARES.search(words)) and not _COSTS.search(words)
-
-
-def higher_is_better(name: str) -> bool:
-    """True for accuracies and other well-known scores. Any other metric is taken for a cost, like a loss."""
-    words = _words(name)
-    return bool(_SHARES.search(words) or _SCORES.search(words)) and not _COSTS.search(words)
+    return bool(higher_is_better(name) and _ACCURACIES.search(_words(name)))
 
 
 def unit_of(name: str, values: ArrayLike) -> Unit | None:
-    """How an accuracy is kept. None for other metrics, and where the values do not tell."""
-    numbers = np.asarray(values, float)
+    """How an accuracy or an error rate is kept. None for other metrics, and where the values do not tell."""
+    numbers, words = np.asarray(values, float), _words(name)
     finite = numbers[np.isfinite(numbers)]
-    if not is_accuracy(name) or not finite.size or finite.min() < 0 or finite.max() > 100 * _ROUNDING:
+    share = is_accuracy(name) or (higher_is_better(name) is False and _ERROR_RATES.search(words))
+    if not share or not finite.size or finite.min() < 0 or finite.max() > 100 * _ROUNDING:
         return None
-    return "fraction" if finite.max() <= _ROUNDING else "percent"
+    return "percent" if finite.max() > _ROUNDING or _IN_PERCENT.search(words) else "fraction"
 
 
-def display_scale(name: str, values: ArrayLike) -> float:
-    """What to multiply the values by for people: 100 for an accuracy kept as a fraction, else 1."""
-    return 100.0 if unit_of(name, values) == "fraction" else 1.0
+def units_of(name: str, curves: Sequence[Curve], alike: Collection[int] = ()) -> list[Unit | None]:
+    """Each curve's unit, seen beside the others. Those at the positions `alike` are known to have one unit.
+
+    A run that never gets above 1% looks like a fraction. It is not one if it begins as a curve in percent does.
+    """
+    units = [unit_of(name, curve.values) for curve in curves]
+    in_percent = [curve for curve, unit in zip(curves, units, strict=True) if unit == "percent"]
+    for position, curve in enumerate(curves):
+        if units[position] == "fraction" and any(_begin_alike(curve, other) for other in in_percent):
+            units[position] = "percent"
+    if any(units[position] == "percent" for position in alike):
+        for position in alike:
+            units[position] = units[position] and "percent"
+    return units
+
+
+def _begin_alike(a: Curve, b: Curve) -> bool:
+    shared, in_a, in_b = np.intersect1d(a.rounds, b.rounds, return_indices=True)
+    return bool(len(shared) and 0 < a.values[in_a[0]] / 3 <= b.values[in_b[0]] <= a.values[in_a[0]] * 3)
+
+
+def converted(curve: Curve, unit: Unit | None, wanted: Unit | None) -> Curve:
+    """`curve`, which is kept in `unit`, in the `wanted` one. It stays as it is if either is unknown."""
+    if not unit or not wanted or unit == wanted:
+        return curve
+    return Curve(curve.rounds, curve.values * 100 if unit == "fraction" else curve.values / 100)
+
+
+def display_scale(unit: Unit | None) -> int:
+    """What to multiply values in `unit` by for people, who are shown percent."""
+    return 100 if unit == "fraction" else 1
+
+
+def value_range(name: str, values: ArrayLike, unit: Unit | None) -> tuple[float, float] | None:
+    """The least and the most that a metric with these values can be, if it has such bounds."""
+    if unit:
+        return 0, 100 / display_scale(unit)
+    correlation = higher_is_better(name) and _CORRELATIONS.search(_words(name))
+    return (-1, 1) if correlation and (np.abs(values) <= _ROUNDING).all() else None
 
 
 def best(name: str, curve: Curve) -> tuple[int, float] | None:
-    """The first round with the best finite value, and that value. None if no value is finite."""
-    finite = np.flatnonzero(np.isfinite(curve.values))
-    if not finite.size:
+    """The first round with the best finite value, and that value. None with no such value, or no known direction."""
+    finite, higher = np.flatnonzero(np.isfinite(curve.values)), higher_is_better(name)
+    if not finite.size or higher is None:
         return None
-    position = finite[(np.argmax if higher_is_better(name) else np.argmin)(curve.values[finite])]
+    position = finite[(np.argmax if higher else np.argmin)(curve.values[finite])]
     return int(curve.rounds[position]), float(curve.values[position])
 
 

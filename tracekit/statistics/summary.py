@@ -28,7 +28,8 @@ class CurveSummary:
     last_round: int
     rounds: int
     not_finite: int
-    higher_is_better: bool
+    higher_is_better: bool | None
+    """None where the name does not tell. There is then no best value."""
     unit: Unit | None
 
 

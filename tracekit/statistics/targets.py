@@ -18,22 +18,30 @@ class Arrival:
     metric: str
     target: float
     """In the metric's own unit."""
+    rising: bool
+    """Whether the target is met by values at least as high, and not by values at least as low."""
     round: int | None
     seconds: float | None
     simulated_seconds: float | None
 
 
 def time_to_target(trace: Trace, metric: str, target: float | str) -> Arrival:
-    """When `metric` first was at least `target`, or at most for a loss. An accuracy's target may be written `80%`."""
+    """When `metric` first was at least `target`, or at most for a loss. An accuracy's target may be written `80%`.
+
+    A metric whose direction is unknown reaches the target from the side on which it starts.
+    """
     name = find_metric(metric, trace.curves)
     rounds, values = trace.curves[name]
     level = _in_own_unit(name, unit_of(name, values), str(target).strip())
-    met = rounds[np.isfinite(values) & (values >= level if higher_is_better(name) else values <= level)]
+    finite, rising = np.isfinite(values), higher_is_better(name)
+    if rising is None:
+        rising = bool((values[finite][:1] < level).all())
+    met = rounds[finite & (values >= level if rising else values <= level)]
     if not len(met):
-        return Arrival(name, level, None, None, None)
+        return Arrival(name, level, rising, None, None, None)
     position = np.searchsorted(round_numbers(trace), met[0])
     times = (float(elapsed(trace, simulated=simulated)[position]) for simulated in (False, True))
-    return Arrival(name, level, int(met[0]), *(None if math.isnan(time) else time for time in times))
+    return Arrival(name, level, rising, int(met[0]), *(None if math.isnan(time) else time for time in times))
 
 
 def _in_own_unit(name: str, unit: Unit | None, target: str) -> float:

@@ -11,10 +11,11 @@ import numpy as np
 
 from tracekit.comparison import CurveDiff, compare_curves
 from tracekit.planning.factors import FACTORS
-from tracekit.statistics.metrics import Unit, best, unit_of
+from tracekit.statistics.labels import Floats
+from tracekit.statistics.metrics import Unit, best, converted, units_of
 from tracekit.study.arms import EVERYTHING, REFERENCE, Arm, without
 from tracekit.study.intervals import Interval, paired_interval
-from tracekit.study.outcomes import Outcome, in_unit
+from tracekit.study.outcomes import Outcome
 from tracekit.study.variation import Variation
 from tracekit.trace import Curve
 
@@ -27,6 +28,8 @@ class Contrast:
     b: str
     scope: str
     interval: Interval
+    twins: bool
+    """Whether the two had the very same curves in every pair, so that the setting changed nothing."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,23 @@ class Analysis:
 
     @cached_property
     def unit(self) -> Unit | None:
-        return unit_of(self.metric, self.outcomes[REFERENCE][0].curves[self.metric].values)
+        return self._units[self.metric][REFERENCE, 0]
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Each pair's trace."""
+        return [run.source for run in self.outcomes[REFERENCE]]
+
+    @cached_property
+    def _units(self) -> dict[str, dict[tuple[str, int], Unit | None]]:
+        """For each metric, the unit of each arm's and pair's curve, the reference's first. All replays have one."""
+        runs = {(arm.name, pair): run for arm in self.arms for pair, run in enumerate(self.outcomes[arm.name])}
+        units = {}
+        for metric in self.metrics:
+            curves = {place: run.curves[metric] for place, run in runs.items() if metric in run.curves}
+            replays = [position for position, (arm, _) in enumerate(curves) if self.reason or arm != REFERENCE]
+            units[metric] = dict(zip(curves, units_of(metric, list(curves.values()), replays), strict=True))
+        return units
 
     @cached_property
     def metrics(self) -> list[str]:
@@ -56,8 +75,8 @@ class Analysis:
             return None
         replayed = self.outcomes[self.arms[-1].name][pair].curves[metric]
         kept = curve.rounds <= replayed.rounds[-1]
-        like = self.outcomes[REFERENCE][0].curves.get(metric, replayed)
-        return in_unit(metric, Curve(curve.rounds[kept], curve.values[kept]), like)
+        units = self._units[metric]
+        return converted(Curve(curve.rounds[kept], curve.values[kept]), units[arm, pair], next(iter(units.values())))
 
     @cached_property
     def _curves(self) -> dict[str, list[Curve]]:
@@ -68,7 +87,7 @@ class Analysis:
     def distances(self) -> dict[str, list[CurveDiff]]:
         """Each run beside the reference of its pair."""
         return {
-            arm: [compare_curves(self.metric, a, b) for a, b in zip(self._curves[REFERENCE], curves, strict=True)]
+            arm: [self._compare(a, b) for a, b in zip(self._curves[REFERENCE], curves, strict=True)]
             for arm, curves in self._curves.items()
         }
 
@@ -82,7 +101,14 @@ class Analysis:
             }
 
     def mse_of_means(self, a: str, b: str = REFERENCE) -> float:
-        return _or_nan(compare_curves(self.metric, self._mean_curves[b], self._mean_curves[a]).mse)
+        return _or_nan(self._compare(self._mean_curves[b], self._mean_curves[a]).mse)
+
+    def _compare(self, a: Curve, b: Curve) -> CurveDiff:
+        return compare_curves(self.metric, a, b, one_unit=True)
+
+    def _mses(self, arm: str) -> Floats:
+        mses = np.array([distance.mse for distance in self.distances[arm]], float)
+        return np.where(np.isfinite(mses), mses, np.nan)
 
     def mse_by_run(self, arm: str) -> float:
         return _spread(distance.mse for distance in self.distances[arm])["mean"]
@@ -103,10 +129,7 @@ class Analysis:
     def effects(self) -> dict[str, Interval]:
         """How much the MSE to the reference grows when each factor alone is left out, the largest first."""
         effects = {
-            factor: paired_interval(
-                _or_nan(less.mse) - _or_nan(full.mse)
-                for less, full in zip(self.distances[without(factor)], self.distances[EVERYTHING], strict=True)
-            )
+            factor: paired_interval(self._mses(without(factor)) - self._mses(EVERYTHING), self.sources)
             for factor in FACTORS
             if without(factor) in self.outcomes
         }
@@ -118,30 +141,39 @@ class Analysis:
         if self.variation is None:
             return []
         settings = list(zip(self.variation.values, (self.outcomes[arm.name] for arm in self.arms), strict=True))
-        return [
-            Contrast(
-                a, b, scope, paired_interval(getattr(y, key) - getattr(x, key) for x, y in zip(xs, ys, strict=True))
-            )
-            for (a, xs), (b, ys) in combinations(settings, 2)
-            for scope, key in (("overall", "final"), ("worst client", "worst_client"))
-            if all(getattr(run, key) is not None for run in (*xs, *ys))
-        ]
+        contrasts = []
+        for (a, xs), (b, ys) in combinations(settings, 2):
+            pairs = list(zip(xs, ys, strict=True))
+            twins = all(x.has_curves_of(y) for x, y in pairs)
+            for scope, key in (("overall", "final"), ("worst client", "worst_client")):
+                if all(getattr(run, key) is not None for run in (*xs, *ys)):
+                    differences = (getattr(y, key) - getattr(x, key) for x, y in pairs)
+                    contrasts.append(Contrast(a, b, scope, paired_interval(differences, self.sources), twins))
+        return contrasts
 
     def to_dict(self, conclusions: Sequence[str]) -> dict[str, Any]:
         """The contents of `study.json`. A figure that could not be made is `None`."""
         names = [arm.name for arm in self.arms]
         comparisons = [
-            {"a": c.a, "b": c.b, "scope": c.scope, **asdict(c.interval), "detectable": c.interval.excludes_zero}
+            {
+                "a": c.a,
+                "b": c.b,
+                "scope": c.scope,
+                **asdict(c.interval),
+                "detectable": c.interval.excludes_zero,
+                "same_runs": c.twins,
+            }
             for c in self.contrasts
         ]
         document = {
             "metric": self.metric,
+            "unit": self.unit,
             "ranking": list(self.effects),
             "effects": {name: {**asdict(e), "within_noise": not e.excludes_zero} for name, e in self.effects.items()},
             "reference": {"kind": "replay" if self.reason else "trace", "reason": self.reason},
             "arms": {arm.name: self._arm(arm) for arm in self.arms},
             "mse_matrix": {"arms": names, "values": [[self.mse_of_means(a, b) for a in names] for b in names]},
-            "traces": list(dict.fromkeys(run.source for run in self.outcomes[REFERENCE])),
+            "traces": list(dict.fromkeys(self.sources)),
             "conclusions": list(conclusions),
             "vary": self.variation and {**asdict(self.variation), "comparisons": comparisons},
         }

@@ -1,6 +1,8 @@
 """A study's findings in plain words."""
 
-from tracekit.statistics.metrics import higher_is_better
+import math
+
+from tracekit.statistics.metrics import display_scale, higher_is_better
 from tracekit.study.analysis import Analysis, Contrast
 from tracekit.study.arms import ALGORITHM_1, BLIND, EVERYTHING, FOUR
 from tracekit.study.intervals import LEAST_PAIRS, Interval
@@ -29,14 +31,14 @@ def conclusions(analysis: Analysis) -> list[str]:
     ]
     if analysis.variation is None:
         return [*_worth_recording(analysis), *_closeness(analysis), *diverged]
-    sentences = [_verdict(analysis, contrast) for contrast in analysis.contrasts]
-    if all(contrast.scope == "overall" for contrast in analysis.contrasts):
+    sentences = [_verdict(analysis, c) for c in analysis.contrasts if c.scope == "overall" or not c.twins]
+    if higher_is_better(analysis.metric) is None:
+        sentences.append(
+            f"The name {analysis.metric} does not tell which way is better, so no winner and no worst client is named."
+        )
+    elif all(contrast.scope == "overall" for contrast in analysis.contrasts):
         sentences.append(f"The worst client is unknown, because clients did not evaluate {analysis.metric} themselves.")
     return [*sentences, *diverged, _STAND_IN]
-
-
-def _scale(analysis: Analysis) -> int:
-    return 100 if analysis.unit == "fraction" else 1
 
 
 def _range(interval: Interval, scale: float) -> str:
@@ -44,19 +46,23 @@ def _range(interval: Interval, scale: float) -> str:
     return f"95% interval {rough(low)} to {rough(high)}"
 
 
-def _too_few(pairs: int) -> str:
-    return (
-        f"{counted(pairs, 'pair')} of runs cannot tell a difference from noise. It takes {LEAST_PAIRS}: raise --seeds."
-    )
+def _too_few(interval: Interval) -> str:
+    if interval.pairs >= LEAST_PAIRS:
+        return "Only one trace has runs that did not diverge, which cannot tell a difference from noise."
+    pairs = counted(interval.pairs, "pair")
+    return f"{pairs} of runs cannot tell a difference from noise. It takes {LEAST_PAIRS}: raise --seeds."
 
 
 def _worth_recording(analysis: Analysis) -> list[str]:
-    scale, unit = _scale(analysis) ** 2, " squared points" * bool(analysis.unit)
-    sentences, alike, unclear, unjudged = [], [], [], []
+    scale, unit = display_scale(analysis.unit) ** 2, " squared points" * bool(analysis.unit)
+    sentences, alike, unclear, unjudged, unseen = [], [], [], [], []
+    unverified = {factor for run in analysis.outcomes.get(EVERYTHING, ()) for factor in run.run.unverified_factors}
     for factor, effect in analysis.effects.items():
         what, size = _RECORDS[factor], f"{rough(abs(effect.mean) * scale)}{unit}"
-        if effect.pairs < LEAST_PAIRS:
-            unjudged.append(effect.pairs)
+        if math.isnan(effect.low):
+            unjudged.append(effect)
+        elif factor in unverified and not effect.excludes_zero:
+            unseen.append(what)
         elif effect.all_zero:
             alike.append(what)
         elif not effect.excludes_zero:
@@ -66,16 +72,21 @@ def _worth_recording(analysis: Analysis) -> list[str]:
         else:
             sentences.append(f"Leaving out the {what} lowered the MSE, by {size} ({_range(effect, -scale)}).")
     if unclear:
+        more = "seeds" if len(set(analysis.sources)) == 1 else "traces"
         sentences.append(
-            f"Within noise: {', '.join(unclear)}. These runs do not show that recording them pays; more seeds might."
+            f"Within noise: {', '.join(unclear)}. These runs do not show that recording them pays; more {more} might."
         )
     if alike:
         sentences.append(f"No effect at all on this fleet: {', '.join(alike)}.")
-    return sentences + [_too_few(pairs) for pairs in sorted(unjudged)[:1]]
+    if unseen:
+        sentences.append(f"Not judged, since the replays were not seen to apply them: {', '.join(unseen)}.")
+    if unjudged:
+        sentences.append(_too_few(min(unjudged, key=lambda effect: effect.pairs)))
+    return sentences
 
 
 def _closeness(analysis: Analysis) -> list[str]:
-    scale, ran = _scale(analysis), analysis.outcomes
+    scale, ran = display_scale(analysis.unit), analysis.outcomes
 
     def distance(arm: str) -> str:
         gap = rough(analysis.mean_gap(arm) * scale, signed=True) + " points" * bool(analysis.unit)
@@ -98,18 +109,28 @@ def _closeness(analysis: Analysis) -> list[str]:
 
 
 def _verdict(analysis: Analysis, contrast: Contrast) -> str:
-    interval, scale = contrast.interval, _scale(analysis)
+    interval, scale = contrast.interval, display_scale(analysis.unit)
     key = analysis.variation.key if analysis.variation else ""
     where = "Overall" if contrast.scope == "overall" else "For the worst client"
     a, b = (value if key == "strategy" else f"{key}={value}" for value in (contrast.a, contrast.b))
-    if interval.pairs < LEAST_PAIRS:
-        return f"{where}, {a} against {b}: {_too_few(interval.pairs)}"
+    if contrast.twins:
+        return (
+            f"{a} and {b} ran the same thing, to the last digit of every curve, so there is no detectable difference. "
+            "Either they mean the same on this fleet, or the setting is not used."
+        )
+    if math.isnan(interval.low):
+        return f"{where}, {a} against {b}: {_too_few(interval)}"
+    if interval.pairs < len(analysis.sources):
+        where += f", in the {interval.pairs} of {len(analysis.sources)} pairs in which neither diverged"
     if interval.all_zero:
-        return f"{where}, there is no detectable difference between {a} and {b}: the results are identical."
+        return f"{where}, there is no detectable difference between {a} and {b}: their scores are equal."
     size = rough(abs(interval.mean) * scale) + " points" * bool(analysis.unit)
     if not interval.excludes_zero:
         spread = f"the second minus the first: {_range(interval, scale)}"
         return f"{where}, there is no detectable difference between {a} and {b} ({spread})."
-    winner, loser = (b, a) if (interval.mean > 0) == higher_is_better(analysis.metric) else (a, b)
-    spread = _range(interval, scale if interval.mean > 0 else -scale)
+    higher, lower = (b, a) if interval.mean > 0 else (a, b)
+    spread, direction = _range(interval, scale if interval.mean > 0 else -scale), higher_is_better(analysis.metric)
+    if direction is None:
+        return f"{where}, {analysis.metric} is higher with {higher} than with {lower}, by {size} ({spread})."
+    winner, loser = (higher, lower) if direction else (lower, higher)
     return f"{where}, {winner} beats {loser} by {size} in {analysis.metric} ({spread})."

@@ -9,7 +9,7 @@ import numpy as np
 from tracekit.columns import Choice, expect
 from tracekit.errors import TracekitError
 from tracekit.schema import Run
-from tracekit.statistics.metrics import higher_is_better, is_accuracy, unit_of
+from tracekit.statistics.metrics import converted, higher_is_better, is_accuracy, is_duration, unit_of
 from tracekit.trace import Curve, Trace
 
 _GROUPS = ("central", "evaluate", "train")
@@ -27,7 +27,15 @@ class Outcome:
     final: float
     """The metric's mean over the last tenth of the rounds, which is steadier than its last value."""
     worst_client: float | None
-    """The same for the client that did worst in federated evaluation, if there was any."""
+    """The same for the client that did worst in federated evaluation, if there was any, and worse is known."""
+
+    def has_curves_of(self, other: "Outcome") -> bool:
+        """Whether both runs have the same curve of every metric but times, to the last digit."""
+        return self.curves.keys() == other.curves.keys() and all(
+            np.array_equal(curve, other.curves[name], equal_nan=True)
+            for name, curve in self.curves.items()
+            if not is_duration(name)
+        )
 
 
 def choose_metric(wanted: str | None, names: Collection[str], recorded: Collection[str] = ()) -> str:
@@ -58,14 +66,6 @@ def outcome(trace: Trace, path: str, source: str, metric: str) -> Outcome:
         return Outcome(path, source, trace.run, trace.curves, float(values[late].mean()), _worst_client(trace, metric))
 
 
-def in_unit(name: str, curve: Curve, like: Curve) -> Curve:
-    """`curve` as a fraction or in percent, whichever `like` is."""
-    own, wanted = unit_of(name, curve.values), unit_of(name, like.values)
-    if not own or not wanted or own == wanted:
-        return curve
-    return Curve(curve.rounds, curve.values * 100 if own == "fraction" else curve.values / 100)
-
-
 def _clients_name(metric: str, names: Sequence[str]) -> str | None:
     """What the clients call `metric`. Apps often say `accuracy` on the server and `eval_acc` on a client."""
     short = metric.partition(".")[2]
@@ -84,14 +84,16 @@ def _worst_client(trace: Trace, metric: str) -> float | None:
     values, rows = expect(metrics.values, Choice).numbers("number"), metrics.owners
     usable = values.mask & table.text("phase").equals("evaluate")[rows]
     name = _clients_name(metric, [metrics.keys.names[code] for code in np.unique(metrics.keys.codes[usable])])
-    if name is None:
+    higher = higher_is_better(metric)
+    if name is None or higher is None:
         return None
     usable &= metrics.keys.equals(name)
     rows = rows[usable]
     when, who = rounds.numbers("round").values[rounds.lists("clients").owners][rows], table.text("id").codes[rows]
-    scores = in_unit(metric, Curve(when, values.values[usable]), trace.curves[metric]).values
+    own = Curve(when, values.values[usable])
+    scores = converted(own, unit_of(name, own.values), unit_of(metric, trace.curves[metric].values)).values
     late = when > when[-1] - max(when[-1] // 10, 1)
     turns = np.bincount(who[late])
     means = np.bincount(who[late], scores[late])[turns > 0] / turns[turns > 0]
-    worst = float(means.min() if higher_is_better(metric) else means.max())
+    worst = float(means.min() if higher else means.max())
     return worst if math.isfinite(worst) else math.nan
