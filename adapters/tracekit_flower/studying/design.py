@@ -105,6 +105,27 @@ def arms_for_variation(variation: Variation, settings: Settings) -> list[Arm]:
     return arms
 
 
+def check_variation(variation: Variation, cells: Mapping[str, Sequence[Cell]], described: Mapping[str, Any]) -> None:
+    """Refuse a variation whose arms would all run the same thing. `described` is the first arm's workload."""
+    key = variation.key.removeprefix(_RUN_CONFIG)
+    # An app's description leaves out the keys that a replay sets itself.
+    if variation.key.replace("-", "_") not in _VARIABLE and key not in described["config"]:
+        raise TracekitError(
+            f"--vary {variation.key}: the replay sets that key itself, so every arm would run the same thing. "
+            "Vary epochs or batch-size under those names, and set the rounds and the fleet with --rounds and --clients."
+        )
+    if len({tuple(cell.key for cell in row) for row in cells.values()}) == 1:
+        reason = "they mean the same"
+        if key == "deadline":
+            reason = "no client would miss the deadline, or the same ones would"
+        elif "none" in map(str.lower, variation.values):
+            reason = f"none is the trace's own {key} or, if it has none, the replay's default, and that is the same"
+        raise TracekitError(
+            f"--vary {variation.key}: {' and '.join(variation.values)} would run the same thing, since {reason}. "
+            "Choose values that differ."
+        )
+
+
 class Design:
     """Works out each run's settings and key. A workload is prepared once, since an app may be slow to load."""
 
@@ -131,7 +152,9 @@ class Design:
 
     def _prepare(self, source: int, settings: Settings) -> tuple[Prepared, Any, str]:
         others = vars(replace(settings, model_seed=None))
-        name = repr((source, [value for name, value in others.items() if name not in _PLANNED]))
+        # An app keeps its own batch size and epochs unless the trace or the settings have some: another workload.
+        fixed = [bool(settings.app) and value is not None for value in (settings.batch_size, settings.epochs)]
+        name = repr((source, fixed, [value for name, value in others.items() if name not in _PLANNED]))
         if name not in self._prepared:
             prepared = prepare(self.traces[source], settings)
             self._prepared[name] = prepared, prepared.workload.classes(), workload_key(settings, prepared)

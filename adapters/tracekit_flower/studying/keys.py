@@ -29,7 +29,7 @@ def workload_key(settings: Settings, prepared: Prepared) -> str:
     """Of all but the plan and the model's seed. The built-in workload names a user's data set by its content."""
     return digest(
         prepared.workload.describe() | {"model_seed": None},
-        _app(settings, prepared.plan.ids) if settings.app else settings.device or default_device(),
+        [*_app(settings, prepared.plan.ids), prepared.kept] if settings.app else settings.device or default_device(),
         "flower" if settings.ray_address else settings.engine,
         [version(package) for package in _PACKAGES],
     )

@@ -26,7 +26,7 @@ from tracekit_flower.engines import usable_cores
 from tracekit_flower.overrides import parse_overrides
 from tracekit_flower.replaying.settings import Settings
 from tracekit_flower.studying.crew import Crew, Progress
-from tracekit_flower.studying.design import Design, arms_for_factors, arms_for_variation, make_pairs
+from tracekit_flower.studying.design import Design, arms_for_factors, arms_for_variation, check_variation, make_pairs
 from tracekit_flower.studying.folder import Folder
 from tracekit_flower.studying.reference import objection
 from tracekit_flower.studying.runs import Runs
@@ -92,6 +92,8 @@ def study(
     if not all(cell.rounds for cell in cells[order[0].name]):
         raise TracekitError("A study needs at least one round. Raise --rounds.")
     described = [design.described(source, order[0]) for source in range(len(fleets))]
+    if variation:
+        check_variation(variation, cells, described[0])
     _announce(described, len(order), len(pairs))
 
     folder.claim()

@@ -231,6 +231,39 @@ def test_strategies_that_are_the_same_show_no_difference(recorded, tmp_path):
     found = study(recorded, tmp_path, vary="strategy=fedavg,fedprox:mu=0", seeds=3, rounds=1, **QUICK)
     assert [(each["mean"], each["detectable"]) for each in found["vary"]["comparisons"]] == [(0, False)] * 2
     assert "no detectable difference" in found["conclusions"][0]
+    assert "ran the same thing" in found["conclusions"][0]
+
+
+@pytest.mark.parametrize(
+    "vary",
+    ["epochs=none,4", "batch-size=32,none", "strategy=none,FedAvg", "learning-rate=0.01,1e-2", "fraction=0.5,0.51"],
+)
+def test_values_that_would_all_run_the_same_thing_are_refused(vary, tmp_path):
+    fleet = Trace([{"id": name, "label_counts": {"x": 5, "y": 5}} for name in "ab"])
+    with pytest.raises(TracekitError, match="would run the same thing"):
+        study(fleet, tmp_path / "s", vary=vary, model="mlp", rounds=1, seeds=1, **QUICK)
+    assert not (tmp_path / "s").exists()
+
+
+def with_epochs(app):
+    """Let the app's step grow with its epochs, of which it has 1."""
+    step = 'context.run_config["step"] * '
+    (app / "mixes.py").write_text(APP.replace(step, f'{step}context.run_config["local-epochs"] / 4 * '))
+    with (app / "pyproject.toml").open("a") as project:
+        project.write("local-epochs = 1\n")
+    return app
+
+
+def test_an_app_that_keeps_its_own_epochs_is_not_taken_to_run_the_default(app, tmp_path):
+    fleet = Trace([{"id": name, "label_counts": {"0": 20}} for name in "ab"])
+    made, found = runs_made(fleet, tmp_path / "s", app=with_epochs(app), vary="epochs=none,4", seeds=1, rounds=1)
+    assert made == 2
+    assert found["vary"]["comparisons"][0]["mean"] == pytest.approx(0.5 - 0.125)
+
+
+def test_a_key_that_the_replay_sets_itself_cannot_be_varied(app, tmp_path):
+    with pytest.raises(TracekitError, match="the replay sets that key itself"):
+        study(synth(3, 0.1, 90, 3), tmp_path / "s", app=with_epochs(app), vary="local-epochs=1,4", seeds=1, **QUICK)
 
 
 @pytest.mark.parametrize(
