@@ -15,12 +15,13 @@ from torch import Tensor
 from tracekit_torch.batches import CROPS, batches, count_steps
 from tracekit_torch.cuda import exclusive_fp32, repeat
 from tracekit_torch.data.loading import load_data
-from tracekit_torch.jobs import Array, Job, Outcome, Setup, Weights
+from tracekit_torch.jobs import Array, Job, Outcome, Setup, Tally, Weights
 from tracekit_torch.modules import as_floats, build_module
 from tracekit_torch.optimizer import Sgd
 
 _MOST_CLIENTS = 64
 _MOST_SAMPLES_A_STEP = 8192
+_MOST_SAMPLES_A_TIMETABLE = 2**23
 
 
 def train_together(setup: Setup, jobs: Sequence[Job]) -> list[Outcome]:
@@ -50,29 +51,34 @@ class _Cohort:
         self._shapes = {name: value.shape for name, value in self._module.state_dict().items()}
         indices = np.concatenate([job.indices for job in jobs])
         self._offsets = np.cumsum([0, *(len(job.indices) for job in jobs)])
-        self._labels = data.train.targets[indices]
+        self._labels = data.train.labels(indices)
         self._samples, self._targets = self._tensor(data.train.take(indices)), self._tensor(self._labels)
         self._crops = self._tensor(CROPS)
         flat = [np.concatenate([job.weights[name].ravel() for name in self._shapes], dtype=np.float32) for job in jobs]
         self._sent = self._tensor(np.stack(flat))
         self._weights, self._velocity = self._sent.clone(), torch.zeros_like(self._sent)
         self._losses = self._tensor(np.zeros(len(jobs)))
-        self._seen = np.zeros((len(jobs), len(data.classes)), np.int64)
+        self._steps, self._largest, self._visits, self._seen = (
+            self._tensor(np.zeros(shape, np.int64))
+            for shape in (len(jobs), len(jobs), len(indices), (len(jobs), len(data.classes)))
+        )
         self._schedules = [batches(job, self._augmented) for job in jobs]
 
     def train(self) -> Iterator[Outcome]:
         steps = [*(count_steps(job) for job in self._jobs), 0]
         for clients in range(len(self._jobs), 0, -1):
-            if together := steps[clients - 1] - steps[clients]:
-                self._run(clients, together)
-        weights, losses = self._weights.cpu(), self._losses.tolist()
-        shares = self._seen.sum(1) / max(self._seen.sum(), 1) * (time.perf_counter() - self._started)
+            together = steps[clients - 1] - steps[clients]
+            most = max(_MOST_SAMPLES_A_TIMETABLE // (clients * _widest(self._jobs[:clients])), 1)
+            for done in range(0, together, most):
+                self._run(clients, min(most, together - done))
+        weights, visits, seen = self._weights.cpu(), self._visits.cpu().numpy(), self._seen.cpu().numpy()
+        taken, largest, losses = self._steps.tolist(), self._largest.tolist(), self._losses.tolist()
+        shares = seen.sum(1) / max(seen.sum(), 1) * (time.perf_counter() - self._started)
         for client, job in enumerate(self._jobs):
-            seen = self._seen[client]
-            if not steps[client]:
-                seen = np.bincount(self._labels[slice(*self._offsets[client : client + 2])], minlength=len(seen))
+            rows = slice(*self._offsets[client : client + 2])
+            tally = Tally(taken[client], largest[client], visits[rows], seen[client], losses[client])
             own: Weights = {name: value.numpy().copy() for name, value in self._layers(weights[client]).items()}
-            yield Outcome.of(job, own, losses[client], steps[client], float(shares[client]), seen)
+            yield Outcome.of(job, own, float(shares[client]), tally, self._labels[rows])
 
     def _run(self, clients: int, steps: int) -> None:
         """The next `steps` steps of the first `clients` clients."""
@@ -80,7 +86,9 @@ class _Cohort:
         settings = np.array([(job.learning_rate, job.momentum, job.proximal_mu) for job in jobs], np.float32)
         learning_rate, momentum, mu = self._tensor(settings).split(1, dim=1)
         state = self._weights[:clients], self._sent[:clients], self._velocity[:clients]
-        sgd = Sgd(*state, learning_rate, momentum, mu if any(job.proximal_mu for job in jobs) else None)
+        sgd = Sgd(
+            *state, learning_rate, momentum, mu if any(job.proximal_mu for job in jobs) else None, self._steps[:clients]
+        )
         # The step's number lives on the device, so that a replayed graph moves on to the next batch by itself.
         now = self._tensor(np.zeros(1, np.int64))
 
@@ -89,16 +97,20 @@ class _Cohort:
             inputs = as_floats(self._cropped(rows, top, left, flipped) if self._augmented else self._samples[rows])
             weights = sgd.weights.detach().requires_grad_()
             logits = torch.func.vmap(self._forward)(weights, inputs).flatten(0, 1)
-            losses = torch.nn.functional.cross_entropy(logits, self._targets[rows].flatten(), reduction="none")
+            targets, sizes = self._targets[rows], real.sum(1)
+            losses = torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="none")
             sums = (losses.view_as(real) * real).sum(1)
-            sgd.step(torch.autograd.grad((sums / real.sum(1)).sum(), weights)[0])
+            sgd.step(torch.autograd.grad((sums / sizes).sum(), weights)[0])
             self._losses[:clients].add_(sums.detach())
+            self._largest[:clients].clamp_(min=sizes)
+            self._visits.scatter_add_(0, rows.flatten(), real.flatten())
+            self._seen[:clients].scatter_add_(1, targets, real)
             now.add_(1)
 
         repeat(step, steps, self._device)
 
     def _timetable(self, clients: int, steps: int) -> Array:
-        """(steps, clients, samples, 5): whether a sample is real, its row, and its crop. Counts what it hands out."""
+        """(steps, clients, samples, 5): whether a sample is real, its row, and its crop."""
         table = np.zeros((steps, clients, _widest(self._jobs[:clients]), 5), np.int32)
         for client, own in enumerate(table.swapaxes(0, 1)):
             for batch, (rows, crops) in zip(own, islice(self._schedules[client], steps), strict=True):
@@ -106,7 +118,6 @@ class _Cohort:
                 if crops is not None:
                     batch[: len(rows), 2:] = crops
             own[..., 1] += self._offsets[client]
-            self._seen[client] += np.bincount(self._labels[own[own[..., 0] == 1, 1]], minlength=self._seen.shape[1])
         return table
 
     def _cropped(self, rows: Tensor, top: Tensor, left: Tensor, flipped: Tensor) -> Tensor:

@@ -22,9 +22,8 @@ def evaluate(setup: Setup, weights: Mapping[str, Array], indices: Array | None =
     check_device(setup.device)
     data = load_data(setup)
     indices = np.arange(data.central) if indices is None else np.asarray(indices, np.int64)
-    counts = np.bincount(data.test.targets[indices], minlength=len(data.classes))
     if not len(indices):
-        return Score(math.nan, math.nan, counts)
+        return Score(math.nan, math.nan, np.zeros(len(data.classes), np.int64))
     if setup.device == "cpu":
         # Threads share out whole batches, so each sample meets the same arithmetic however many there are.
         starts = np.arange(0, len(indices), _BATCH[setup.model])
@@ -35,17 +34,20 @@ def evaluate(setup: Setup, weights: Mapping[str, Array], indices: Array | None =
         from tracekit_torch.modules import score_with_module
 
         scores = score_with_module(setup, weights, indices)
-    accuracy, loss = scores.mean(axis=1, dtype=np.float64)
+    accuracy, loss = scores[:2].mean(axis=1, dtype=np.float64)
+    counts = np.bincount(scores[2].astype(np.int64), minlength=len(data.classes))
     return Score(float(accuracy), float(loss), counts)
 
 
 def _score(setup: Setup, weights: Mapping[str, Array], indices: Array, starts: Array) -> Array:
-    """Two rows: whether each sample was told right, and its loss."""
+    """Three rows: whether each sample was told right, its loss, and the class that it was scored against."""
     test, network = load_data(setup).test, Network(setup, weights)
     scores = []
     with kernel_settings():
         for start in starts:
             batch = indices[start : start + _BATCH[setup.model]]
-            logits, targets = network.forward(network.prepare(test.take(batch))), test.targets[batch]
-            scores.append(np.stack([logits.argmax(0) == targets, cross_entropy(logits, targets)]))
+            logits, targets = network.forward(network.prepare(test.take(batch))), test.labels(batch)
+            scores.append(
+                np.stack([logits.argmax(0) == targets, cross_entropy(logits, targets), targets], dtype=np.float32)
+            )
     return np.hstack(scores)

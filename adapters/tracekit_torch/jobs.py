@@ -75,23 +75,46 @@ class Job:
         object.__setattr__(self, "indices", np.asarray(self.indices, np.int64))
 
 
+class Tally(NamedTuple):
+    """What one client's training consumed, counted where its batches met the loss and the optimizer."""
+
+    steps: int
+    largest_batch: int
+    visits: Array
+    """How often each of the job's samples was in a batch."""
+    classes: Array
+    """Samples of each class, over all steps."""
+    loss: float
+    """The sum over the samples of all steps."""
+
+
 @dataclass(frozen=True, eq=False)
 class Outcome:
+    """What training came to. Its values are counted, so they differ from the job's if the trainer did not obey."""
+
     weights: Weights
     loss: float
     """Mean cross-entropy over the samples of every step, without the proximal term. NaN when there was no step."""
     steps: int
     seconds: float
     batch_size: int
+    """The largest batch. Sizes that hold all the samples cannot be told apart, so of those it is the job's."""
     epochs: int
+    """The most times that one sample was used. With no samples, the job's."""
     class_counts: Array
-    """Samples of each class in one epoch: those of its batches or, with no step, those that the client holds."""
+    """Samples of each class in one epoch: those of its batches or, with no batch, those that the client holds."""
 
     @classmethod
-    def of(cls, job: Job, weights: Weights, loss_sum: float, steps: int, seconds: float, seen: Array) -> "Outcome":
-        """`loss_sum` and the class counts `seen` add up every step."""
-        loss = loss_sum / int(seen.sum()) if steps else math.nan
-        return cls(weights, loss, steps, seconds, job.batch_size, job.epochs, seen // max(job.epochs, 1))
+    def of(cls, job: Job, weights: Weights, seconds: float, tally: Tally, held: Array) -> "Outcome":
+        """`held` has the class of each of the job's samples."""
+        consumed = int(tally.classes.sum())
+        if not consumed:
+            counts = np.bincount(held, minlength=len(tally.classes))
+            return cls(weights, math.nan, tally.steps, seconds, job.batch_size, 0 if len(held) else job.epochs, counts)
+        epochs, size = int(tally.visits.max()), tally.largest_batch
+        if size == len(held):
+            size = max(size, job.batch_size)
+        return cls(weights, tally.loss / consumed, tally.steps, seconds, size, epochs, tally.classes // epochs)
 
 
 class Score(NamedTuple):

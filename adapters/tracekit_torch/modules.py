@@ -36,7 +36,7 @@ def tensors(setup: Setup, indices: Array, *, test: bool = False) -> tuple[Tensor
     split = data.test if test else data.train
     indices = np.asarray(indices, np.int64)
     inputs = as_floats(torch.from_numpy(split.take(indices)).to(setup.device))
-    return inputs, torch.from_numpy(split.targets[indices]).to(setup.device)
+    return inputs, torch.from_numpy(split.labels(indices)).to(setup.device)
 
 
 def as_floats(samples: Tensor) -> Tensor:
@@ -45,12 +45,12 @@ def as_floats(samples: Tensor) -> Tensor:
 
 
 def score_with_module(setup: Setup, weights: Mapping[str, Array], indices: Array) -> Array:
-    """Two rows: whether each of these test samples was told right, and its loss."""
+    """Three rows: whether each of these test samples was told right, its loss, and its class."""
     with exclusive_fp32(), torch.no_grad():
         module, scores = build_module(setup, weights), []
         for start in range(0, len(indices), 2048):
             inputs, targets = tensors(setup, indices[start : start + 2048], test=True)
             logits = module(inputs)
             losses = nn.functional.cross_entropy(logits, targets, reduction="none")
-            scores.append(torch.stack([(logits.argmax(1) == targets).float(), losses]))
+            scores.append(torch.stack([(logits.argmax(1) == targets).float(), losses, targets.float()]))
         return torch.hstack(scores).cpu().numpy()

@@ -14,6 +14,8 @@ class Sgd:
     learning_rate: Any
     momentum: Any
     proximal_mu: Any | None
+    steps: Any = 0
+    """How many were taken. A tensor here goes on counting inside a CUDA graph."""
 
     def step(self, gradient: Any) -> None:
         """`gradient` may be changed."""
@@ -22,3 +24,4 @@ class Sgd:
         self.velocity *= self.momentum
         self.velocity += gradient
         self.weights -= self.learning_rate * self.velocity
+        self.steps += 1

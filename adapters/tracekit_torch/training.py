@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
 from tracekit_torch.batches import batches
 from tracekit_torch.data.loading import load_data
 from tracekit_torch.devices import check_device
-from tracekit_torch.jobs import Job, Outcome, Setup
+from tracekit_torch.jobs import Job, Outcome, Setup, Tally
 from tracekit_torch.kernels.network import Network
 from tracekit_torch.kernels.settings import kernel_settings
 from tracekit_torch.optimizer import Sgd
@@ -34,23 +35,32 @@ def _train_alone(setup: Setup, job: Job) -> Outcome:
     data = load_data(setup)
     started = time.perf_counter()
     network = Network(setup, job.weights)
-    targets, fits = data.train.targets[job.indices], len(job.indices) * data.features <= _MOST_VALUES_HELD
+    targets, fits = data.train.labels(job.indices), len(job.indices) * data.features <= _MOST_VALUES_HELD
     prepared = network.prepare(data.train.take(job.indices)) if fits else None
     weights, gradient = network.parameters.flat, network.gradient.flat
     learning_rate, momentum = np.array(job.learning_rate, np.float32), np.array(job.momentum, np.float32)
     sgd = Sgd(weights, weights.copy(), np.zeros_like(weights), learning_rate, momentum, job.proximal_mu or None)
-    seen, losses = [], []
-    for rows, crops in batches(job, setup.model == "cnn"):
-        seen.append(targets[rows])
-        if prepared is None:
-            batch = network.prepare(data.train.take(job.indices[rows]))
-            losses.append(network.backward(batch, np.arange(len(rows)), crops, seen[-1]))
-        else:
-            losses.append(network.backward(prepared, rows, crops, seen[-1]))
-        sgd.step(gradient)
-        if not len(seen) % _FLUSH_STEPS:
+    visits, classes = np.zeros(len(targets), np.int64), np.zeros(len(data.classes), np.int64)
+    schedule, largest, loss = batches(job, setup.model == "cnn"), 0, 0.0
+    # Counting a stretch of steps at once costs next to nothing, and keeps memory from growing with the epochs.
+    while stretch := list(islice(schedule, _FLUSH_STEPS)):
+        used, labels, losses = [], [], []
+        for rows, crops in stretch:
+            batch, places, own = prepared, rows, targets[rows]
+            if batch is None:
+                batch, places = network.prepare(data.train.take(job.indices[rows])), np.arange(len(rows))
+            each = network.backward(batch, places, crops, own)
+            sgd.step(gradient)
+            # Only a sample that has a loss was trained on.
+            used.append(rows[: len(each)])
+            labels.append(own[: len(each)])
+            losses.append(each)
+        np.add.at(visits, np.concatenate(used), 1)
+        classes += np.bincount(np.concatenate(labels), minlength=len(classes))
+        largest = max(largest, *map(len, losses))
+        loss += float(np.concatenate(losses).sum(dtype=np.float64))
+        if len(stretch) == _FLUSH_STEPS:
             # A dead unit's momentum decays into denormal numbers, on which many processors are very slow.
             sgd.velocity[np.abs(sgd.velocity) < _NEGLIGIBLE] = 0
-    counts = np.bincount(np.concatenate(seen) if seen else targets, minlength=len(data.classes))
-    loss_sum = float(np.concatenate(losses).sum(dtype=np.float64)) if losses else 0.0
-    return Outcome.of(job, network.parameters.weights(), loss_sum, len(seen), time.perf_counter() - started, counts)
+    tally = Tally(sgd.steps, largest, visits, classes, loss)
+    return Outcome.of(job, network.parameters.weights(), time.perf_counter() - started, tally, targets)

@@ -26,7 +26,8 @@ def test_scores_match_a_plain_module(setup, weights):
     score = evaluate(setup, weights, indices)
     assert (score.accuracy, score.loss) == pytest.approx(expected, rel=1e-5)
     assert score.class_counts.tolist() == y.bincount().tolist()
-    assert score_with_module(setup, weights, indices).mean(axis=1) == pytest.approx(expected, rel=1e-5)
+    assert score_with_module(setup, weights, indices)[:2].mean(axis=1) == pytest.approx(expected, rel=1e-5)
+    assert score_with_module(setup, weights, indices)[2].tolist() == y.tolist()
     torch.testing.assert_close(build_module(setup, weights)(tensors(setup, indices, test=True)[0]), logits)
 
 

@@ -107,7 +107,9 @@ class BuiltinClient(ClientApp):
         started = time.perf_counter()
         score = evaluate(self.setup, from_record(message.content.array_records["arrays"]), indices)
         seconds = time.perf_counter() - started
-        metrics = MetricRecord({"accuracy": score.accuracy, "loss": score.loss, "num-examples": len(indices)})
+        metrics = MetricRecord(
+            {"accuracy": score.accuracy, "loss": score.loss, "num-examples": int(score.class_counts.sum())}
+        )
         reply, counts = Message(RecordDict({"metrics": metrics}), reply_to=message), _by_number(score.class_counts)
         return attach_report(
             message, reply, context, client_id=assignment.id, seconds=seconds, eval_label_counts=counts

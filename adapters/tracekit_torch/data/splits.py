@@ -33,6 +33,12 @@ class Split:
     """Each sample's class number."""
     take: Callable[[Array], Array]
     """The samples at some indices: (n, 3, 32, 32) for the CNN, (n, features) for the MLP. Pictures are uint8."""
+    endless: bool = False
+    """Whether indices go on past the end: each further lap has new samples, whose classes are `targets` again."""
+
+    def labels(self, indices: Array) -> Array:
+        """The class numbers at some indices."""
+        return self.targets[indices % len(self.targets) if self.endless else indices]
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,7 +36,7 @@ def synthetic_data(model: str, needs: Sequence[tuple[str, int, int]]) -> Data:
         classes, extra = np.arange(len(names)), np.maximum(np.array(counts) - least, 0)
         targets = np.concatenate([np.tile(classes, least), classes.repeat(extra)])
         numbers = np.concatenate([np.arange(least).repeat(len(names)), *(least + np.arange(n) for n in extra)])
-        return Split(targets, partial(_draw, motifs, backgrounds, keys, targets, 2 * numbers + stream))
+        return Split(targets, partial(_draw, motifs, backgrounds, keys, targets, 2 * numbers + stream), endless=True)
 
     central = max(_TEST_SAMPLES // len(names), 2)
     splits = split(0, max(_TRAIN_SAMPLES // len(names), 2), train), split(1, central, test)
@@ -57,8 +57,9 @@ def _motifs() -> Array:
 
 
 def _draw(motifs: Array, backgrounds: Array, keys: Array, targets: Array, numbers: Array, indices: Array) -> Array:
-    key = keys[targets[indices]]
-    bits = _scrambled(key + _scrambled(numbers[indices].astype(np.uint64)))
+    laps, rows = np.divmod(indices, len(targets))
+    key = keys[targets[rows]]
+    bits = _scrambled(key + _scrambled((numbers[rows] + laps * 2 * len(targets)).astype(np.uint64)))
     pictures = backgrounds[bits % _BACKGROUNDS]
     for _ in range(_MOTIFS_A_PICTURE):
         bits = _scrambled(bits)
