@@ -168,6 +168,7 @@ def plan(
             "train": training_work(result.batch_sizes, result.epochs, sizes),
             "evaluate": evaluation_work(recorded, row_sums(evaluate)),
         },
+        scales_evaluation=recorded.mean(recorded.values["eval_volume"]) is not None,
         first_rounds=first_rounds,
         own_rounds=timed is trace,
         deadline=deadline,

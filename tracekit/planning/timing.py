@@ -27,15 +27,23 @@ class Clock:
     sources: Ints
     """For each client of the plan, its position in the trace that was timed, or -1."""
     work: Mapping[Phase, Floats]
+    scales_evaluation: bool
+    """Whether evaluation's work is its samples. If the timed trace does not know them, every turn is one unit."""
     first_rounds: Ints
     own_rounds: bool
     """Whether the timed rounds are the plan's rounds, and not another run's."""
     deadline: float | None
 
-    def turns(self, round: int, phase: Phase, clients: Ints, statuses: Ints) -> tuple[Ints, Floats]:
-        """The statuses once the deadline has passed, and how long the server waits for each client."""
+    def turns(
+        self, round: int, phase: Phase, clients: Ints, statuses: Ints, work: Floats | None = None
+    ) -> tuple[Ints, Floats]:
+        """The statuses once the deadline has passed, and how long the server waits for each client.
+
+        `work` is what each of them does, if that is not the plan's.
+        """
         speeds, sources = self.speeds[phase], self.sources[clients]
-        work = self.work[phase][self.roster.rows(clients, round)]
+        if work is None:
+            work = self.work[phase][self.roster.rows(clients, round)]
         seconds = speeds.usual(sources, work)
         if phase == "train":
             seconds += speeds.warm_up[sources] * (self.first_rounds[clients] == round)

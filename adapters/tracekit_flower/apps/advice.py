@@ -8,6 +8,13 @@ _DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: 
 
 def advise(factor: str, configs: Configs, survey: Survey) -> str:
     leave = f"Or leave it out with --except {factor}."
+    if factor == "steering":
+        return "" if survey.stocks else f"The app's data cannot be steered: {survey.problem}."
+    if factor == "steps":
+        return (
+            "The app must train with the batch size, epochs and samples that it declares. If it takes one step for "
+            "several batches, say so with `declare(accumulation=...)`."
+        )
     if factor == "evaluation":
         return (
             "The app must evaluate on the samples that it is given: on all of one DataLoader, made in the same way "
@@ -27,11 +34,11 @@ def advise(factor: str, configs: Configs, survey: Survey) -> str:
             f"in pyproject.toml (name another key with --{factor}-key), or as `assignment(context).{name}`. "
             f"{'' if survey.marks else _DECLARE.format(f'{name}=...') + ' '}{leave}"
         )
-    if factor not in ("volume", "labels"):
+    if factor not in ("volume", "labels", "volume,labels"):
         return f"The app's server must send its messages through the Grid that it is given. {leave}"
     if not survey.stocks:
         return (
-            f"The app's data cannot be steered: {survey.problem}. Choose the samples in the app with "
+            f"{advise('steering', configs, survey)} Choose the samples in the app with "
             "`work = assignment(context, labels=y)` and `x[work.indices], y[work.indices]`. "
             f"{_DECLARE.format('labels=y[work.indices]')} {leave}"
         )

@@ -109,7 +109,7 @@ class BuiltinWorkload:
         return weights
 
     def advice(self, factor: str) -> str:
-        return "The built-in workload should apply every factor, so please report this."
+        return "" if factor == "steering" else "The built-in workload should apply every factor, so please report this."
 
     def _strategy(self, *, evaluates: bool) -> Any:
         with quiet_flower(flower_log_level()):

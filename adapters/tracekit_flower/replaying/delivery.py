@@ -49,8 +49,9 @@ class DeliveryGrid(GridWrapper):
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         live, staged = self._prepare(messages)
         replies = list(self.inner.send_and_receive([message for message, _ in live], timeout=timeout)) if live else []
-        for sent, reply in zip(live, replies, strict=True):
-            self._inspect(*sent, reply)
+        asked = {message.metadata.message_id: (message, assignment) for message, assignment in live}
+        for reply in replies:
+            self._inspect(*asked[reply.metadata.reply_to_message_id], reply)
         return replies + staged
 
     def _prepare(self, messages: Iterable[Message]) -> tuple[list[Sent], list[Message]]:
@@ -83,8 +84,7 @@ class DeliveryGrid(GridWrapper):
     def _inspect(self, message: Message, assignment: Assignment, reply: Message) -> None:
         phase = phase_of(message)
         if not reply.has_error():
-            report = read_report(reply)
-            if phase and (problem := self.verification.compare(assignment, phase, report.profile if report else None)):
+            if phase and (problem := self.verification.compare(assignment, phase, read_report(reply))):
                 self.participation.fail(problem)
         elif phase == "evaluate" and NO_EVALUATION in str(reply.error.reason):
             self.verification.note("evaluate", "The app's client has no evaluate function, so evaluation turns fail.")

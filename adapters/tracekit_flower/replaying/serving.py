@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from tracekit.planning.plans import PHASES
 from tracekit.schema import Round, Run, Source
 from tracekit.storage import Writer
 from tracekit.trace import Trace
+from tracekit_flower.builtin.workload import BuiltinWorkload
 from tracekit_flower.recorder import Recorder
 from tracekit_flower.recorder.ledger import OpenWriter
 from tracekit_flower.replaying.delivery import DeliveryGrid
@@ -45,18 +47,23 @@ def serve(
     open_writer: OpenWriter = Writer,
 ) -> Served:
     plan, workload = prepared.plan, prepared.workload
-    verification = Verification(plan, workload, prepared.insisted, prepared.kept)
+    verification = Verification(plan, workload, prepared.insisted, prepared.kept, isinstance(workload, BuiltinWorkload))
     last_round = 0
 
     participation = Participation(plan, grid.get_node_ids(), lambda round: recorder.begin_round(round))
 
+    def store_factors() -> None:
+        if source == "replay":
+            recorder.update_run(**verification.run_fields())
+
     def finished(round: Round) -> None:
         nonlocal last_round
         last_round = round.round
-        participation.check()
-        verification.close(round)
-        if source == "replay":
-            recorder.update_run(**verification.run_fields())
+        try:
+            participation.check()
+            verification.close(round)
+        finally:
+            store_factors()
         if on_round:
             on_round(round)
 
@@ -72,7 +79,8 @@ def serve(
     )
     result, stopped_by = None, None
     try:
-        with recorder, planned_sampling(participation):
+        with recorder, planned_sampling(participation), ExitStack() as ending:
+            ending.callback(store_factors)  # A factor that fails in mid-round may have held until then.
             recorded = recorder.grid(DeliveryGrid(grid, participation, verification))
             result = workload.serve(ParticipationGrid(recorded, participation), plan)
             participation.check()

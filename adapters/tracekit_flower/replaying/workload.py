@@ -28,4 +28,8 @@ class Workload(Protocol):
         """Run the ServerApp for `plan.rounds` rounds."""
 
     def advice(self, factor: str) -> str:
-        """How to wire up a factor that did not take effect, or "evaluation" if only that part of one did not."""
+        """How to wire up a factor that did not take effect, or "volume,labels" for both of those.
+
+        Also for "evaluation" and "steps", if only that part of one did not, and for "steering": why the clients'
+        samples cannot be chosen at all, which is empty if they can.
+        """

@@ -73,3 +73,12 @@ def test_messages_written_for_particular_clients_are_never_sent_to_others():
 
     with pytest.raises(ReplayError, match="participation did not take effect"):
         run(tailored)
+
+
+def test_a_loop_that_leaves_out_a_planned_round_is_stopped():
+    def every_other(grid, number, content):
+        if number != 1:
+            polling(grid, number, content)
+
+    with pytest.raises(ReplayError, match="in round 2, the plan has north, south train, but the server asked nobody"):
+        run(every_other)
