@@ -1,6 +1,8 @@
 """How to connect each factor to an app on which it had no effect."""
 
+from tracekit.wording import listed
 from tracekit_flower.apps.configs import Configs
+from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS
 from tracekit_flower.apps.survey import Survey
 
 _DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
@@ -26,12 +28,16 @@ def advise(factor: str, configs: Configs, survey: Survey) -> str:
             f"seen. Opacus, for one, evens them out and then draws each at random. {leave}"
         )
     if factor in ("batch-size", "epochs"):
-        keys, usual = (configs.epochs, "local-epochs") if factor == "epochs" else (configs.batch_size, "batch-size")
-        name, found = factor.replace("-", "_"), keys.among(configs.defaults) or [keys.named or usual]
-        known = f"The replay set {found[0]!r}, but the app" if keys.among(configs.defaults) or keys.named else "The app"
+        keys, name = configs.epochs if factor == "epochs" else configs.batch_size, factor.replace("-", "_")
+        found = [keys.named] if keys.named else list(keys.chosen)
+        known = f"The replay set {found[0]!r}, but the app" if found else "The app"
+        usual = EPOCHS if factor == "epochs" else BATCH_SIZE
+        left = [key for key in usual.candidates(configs.defaults) if key not in found]
+        doubt = f"The replay did not set {listed(left, 5)}: try --{factor}-key {left[0]}. " if left else ""
         return (
-            f"{known} must read the value from its run config, as `context.run_config[{found[0]!r}]` with that key "
-            f"in pyproject.toml (name another key with --{factor}-key), or as `assignment(context).{name}`. "
+            f"{known} must read the value from its run config, as `context.run_config[{[*found, keys.standard][0]!r}]` "
+            f"with that key in pyproject.toml (name another key with --{factor}-key), or as "
+            f"`assignment(context).{name}`. {doubt}"
             f"{'' if survey.marks else _DECLARE.format(f'{name}=...') + ' '}{leave}"
         )
     if factor not in ("volume", "labels", "volume,labels"):

@@ -2,17 +2,19 @@
 
 import copy
 import difflib
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from flwr.app import Context, Message
 
 from tracekit.errors import TracekitError
 from tracekit.planning.assignments import Assignment
+from tracekit.trace import Trace
 from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS, PARTITIONS, PROXIMAL_MU, ROUNDS, Keys
+from tracekit_flower.apps.messages import work_of
 from tracekit_flower.apps.nodes import NodeConfigs, partition_ids
-from tracekit_flower.apps.project import Project
+from tracekit_flower.apps.project import Component, Project
 from tracekit_flower.overrides import Config
 
 
@@ -25,6 +27,8 @@ class Configs:
     partitions: Sequence[int]
     batch_size: Keys
     epochs: Keys
+    round_keys: Keys
+    fleet_keys: Keys
     kept: tuple[str, ...] = ()
     """Which of batch-size and epochs the app keeps as it has them."""
     rounds: int | None = None
@@ -32,18 +36,19 @@ class Configs:
     def run_config(self, alone: bool = False) -> Config:
         """`alone` is for a client that is to load all the data, as the only one of its fleet."""
         config = dict(self.defaults)
-        PARTITIONS.set(config, 1 if alone else len(self.ids))
+        self.fleet_keys.set(config, 1 if alone else len(self.ids))
         config |= self.overrides
         if self.rounds is not None:
-            ROUNDS.set(config, self.rounds)
+            self.round_keys.set(config, self.rounds)
         return config
 
     def common(self) -> Config:
         """The run config without the keys that a replay sets."""
         config = self.run_config()
         own = {"batch-size": self.batch_size, "epochs": self.epochs}
-        planned = [ROUNDS, PARTITIONS, *(keys for name, keys in own.items() if name not in self.kept)]
-        return {key: value for key, value in config.items() if not any(keys.among([key]) for keys in planned)}
+        planned = [self.round_keys, self.fleet_keys, *(keys for name, keys in own.items() if name not in self.kept)]
+        replaced = {key for keys in planned for key in keys.among(config)}
+        return {key: value for key, value in config.items() if key not in replaced}
 
     def additions(self, client: int) -> Config:
         return self.nodes.of(self.ids[client], self.partitions[client])
@@ -71,8 +76,7 @@ class Configs:
                 continue
             if keys.named:
                 context.run_config.setdefault(keys.named, value)
-            for config in _configs_of(message, context):
-                keys.set(config, value)
+            _set_everywhere(keys, value, message, context)
 
 
 def make_configs(
@@ -82,24 +86,80 @@ def make_configs(
     nodes: NodeConfigs,
     batch_size_key: str | None,
     epochs_key: str | None,
+    trace: Trace | None = None,
 ) -> Configs:
+    """If `trace` is a recording of this app, its run config helps to tell which keys hold what a replay sets."""
     for key in overrides.keys() - project.config.keys():
         close = difflib.get_close_matches(key, project.config, 1)
         hint = f"Did you mean {close[0]}?" if close else f"Its keys: {', '.join(project.config) or 'none'}."
         raise TracekitError(f"--run-config sets {key}, but {project.folder / 'pyproject.toml'} has no such key. {hint}")
-    keys = replace(BATCH_SIZE, named=batch_size_key), replace(EPOCHS, named=epochs_key)
-    return Configs(project.config, overrides, nodes, list(ids), partition_ids(ids), *keys)
+    config = project.config | overrides
+    trace = trace if trace is not None and trace.run.workload == project.name else Trace([])
+    # A DataLoader gets its batch size anyway, so a number as common as 32 need not vouch for a doubtful key.
+    sizes = _proven(trace, _values(trace, "batch_size"))
+    sizes = [key for key in sizes if "torch" not in project.libraries or BATCH_SIZE.among([key])]
+    return Configs(
+        project.config,
+        overrides,
+        nodes,
+        list(ids),
+        partition_ids(ids),
+        replace(BATCH_SIZE.settled(config, sizes), named=batch_size_key),
+        replace(EPOCHS.settled(config, _proven(trace, _values(trace, "epochs"))), named=epochs_key),
+        _round_keys(project, config, trace),
+        PARTITIONS.settled(config, _proven(trace, [len(trace.ids)])),
+    )
 
 
-def _configs_of(message: Message, context: Context) -> list[Any]:
-    return [context.run_config, context.node_config, *message.content.config_records.values()]
+def _values(trace: Trace, field: str) -> set[int]:
+    column = trace.client_table.numbers(field)
+    return set(column.values[column.mask].tolist())
+
+
+def _proven(trace: Trace, values: Collection[int]) -> list[str]:
+    """The keys that had one of these values in the recorded run."""
+    return [key for key, value in trace.run.config.items() if value in values]
+
+
+def _round_keys(project: Project, config: Config, trace: Trace) -> Keys:
+    """Boosting has rounds too. A plain `num-rounds` is not the server's if the code or the trace speaks against it."""
+    numbers = trace.round_table.numbers("round").values
+    last = [int(numbers.max())] if trace.run.finished and len(numbers) else []
+    proven, wrong = _proven(trace, last), []
+    boosts = not project.imports.isdisjoint(("xgboost", "lightgbm", "catboost"))
+    for key in filter(ROUNDS.is_plain, config.keys() - proven):
+        contradicted = bool(last) and trace.run.config.get(key) is not None
+        if _mentions(project, "serverapp", key):
+            # A loop of the app's own may have stopped early. A strategy runs all of its rounds.
+            speaks_against = contradicted and trace.run.strategy is not None
+        else:
+            speaks_against = contradicted or boosts or _mentions(project, "clientapp", key)
+        if speaks_against:
+            wrong.append(key)
+    return ROUNDS.settled(config, proven, wrong)
+
+
+def _mentions(project: Project, component: Component, key: str) -> bool:
+    module = project.components[component].partition(":")[0].replace(".", "/")
+    files = [project.folder / root / f"{module}{end}" for root in project.roots for end in (".py", "/__init__.py")]
+    texts = (file.read_text("utf-8", "replace") for file in files if file.is_file())
+    return any(re.search(f"[\"']{re.escape(key)}[\"']", text) for text in texts)
+
+
+def _set_everywhere(keys: Keys, value: float, message: Message, context: Context) -> None:
+    keys.set(context.run_config, value)
+    keys.set(context.node_config, value)
+    # What a server sends with an evaluation, such as the epochs of fine-tuning, is not about training.
+    records = message.content.config_records if work_of(message) == "train" else {}
+    for name, record in records.items():
+        is_main = len(records) == 1 or name == "fitins.config" or "server-round" in record
+        keys.set(record, value, "" if is_main else name)
 
 
 def tell_proximal_mu(mu: float, message: Message, context: Context, reads: bool) -> None:
     """Set μ wherever the app may look for it. If it `reads` μ from the message, then some value must be there."""
     records = message.content.config_records
-    for config in _configs_of(message, context):
-        PROXIMAL_MU.set(config, mu)
+    _set_everywhere(PROXIMAL_MU, mu, message, context)
     for name, record in records.items() if reads else ():
         if name == "fitins.config" or "server-round" in record:
             record.update({"proximal-mu": mu, "proximal_mu": mu})

@@ -1,6 +1,6 @@
 """`assignment`: the one line that connects an app to a replay when it has no PyTorch DataLoader."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.schema import Phase
-from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS
+from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS, Keys
 
 Indices = NDArray[np.int64]
 T = TypeVar("T")
@@ -59,6 +59,11 @@ def directed_settings(batch_size: T, epochs: T) -> tuple[int | T, int | T]:
     return batch_size if size is None else size, epochs if passes is None else passes
 
 
+def _own(keys: Keys, config: Mapping[str, Any]) -> int | None:
+    """The app asks for the value, so a key that is the only one of its kind holds it, in whatever table."""
+    return keys.settled(config, proven=config).value(config)
+
+
 def assignment(
     context: Any,
     *,
@@ -89,8 +94,8 @@ def assignment(
     given: dict[Phase, Any] = {"train": labels, "evaluate": eval_labels}
     offers = {role: values for role, values in given.items() if values is not None}
     picked: dict[Phase, Indices | slice] = {role: np.arange(len(values)) for role, values in offers.items()}
-    batch_size = BATCH_SIZE.value(context.run_config) if batch_size is None else batch_size
-    epochs = EPOCHS.value(context.run_config) if epochs is None else epochs
+    batch_size = _own(BATCH_SIZE, context.run_config) if batch_size is None else batch_size
+    epochs = _own(EPOCHS, context.run_config) if epochs is None else epochs
     if director := current_director():
         picked.update(director.pick(offers, explicit=True))
     batch_size, epochs = directed_settings(batch_size, epochs)

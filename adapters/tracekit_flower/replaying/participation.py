@@ -43,7 +43,10 @@ class Participation:
         if (round, phase) == (self.round, self.phase):
             return False
         if round > self.plan.rounds:
-            self.fail(f"The app went on to round {round}, but the plan ends with round {self.plan.rounds}.")
+            self.fail(
+                f"The app went on to round {round}, but the plan ends with round {self.plan.rounds}. A loop of its own "
+                "must take its rounds from the run config's num-server-rounds. Or set its key with --run-config."
+            )
             self.check()
         self.on_enter(round)
         turns = self.plan.turns(round, phase) if round else None

@@ -50,8 +50,8 @@ def test_usual_keys_are_found_and_those_of_other_things_are_not():
     keys = ["batch_size", "train.batchSize", "eval-batch-size", "server.batch-size", "local-epochs", "num_epochs"]
     keys += ["warmup-epochs", "server-epochs", "server.num-rounds", "num-server-rounds", "eval-every-rounds"]
 
-    assert BATCH_SIZE.among(keys) == ["batch_size", "train.batchSize"]
-    assert EPOCHS.among(keys) == ["local-epochs", "num_epochs"]
+    assert BATCH_SIZE.among(keys) == ["train.batchSize"]
+    assert EPOCHS.among(keys) == ["local-epochs"]
     assert ROUNDS.among(keys) == ["server.num-rounds", "num-server-rounds"]
 
 
