@@ -81,3 +81,13 @@ def test_json_has_each_rounds_alignment(show):
 
 def test_a_trace_with_only_ids_says_what_is_unknown(show):
     assert "Unknown for every client: batch size, epochs, volume, label counts." in show(Trace([{"id": "a"}]))
+
+
+def test_suppressed_counts_are_shares_of_the_volume_and_hide_what_else_a_client_has(show):
+    hidden = {"volume": 100, "min_count": 20, "origins": {"label_counts": "suppressed"}}
+    clients = [{"id": "a", "label_counts": {"cat": 80}, **hidden}, {"id": "b", "label_counts": {"cat": 5, "dog": 5}}]
+    printed = show(Trace(clients))
+    assert row(printed, "a ") == ["a", "100", "█" * 7, "?", "cat", "80%"]
+    assert row(printed, "distinct labels") == ["distinct", "labels", "2", "2", "2", "2", "1"]
+    assert "110 samples, at least 2 labels" in printed
+    assert "Label skew about" in printed

@@ -130,3 +130,21 @@ def test_a_summary_keeps_unknown_apart_from_zero():
     assert summary.origins == {"label_counts": {"noised": 1}}
     assert summary.participation["train"].statuses == {"ok": 0, "error": 0, "timeout": 1, "lost": 0}
     assert (summary.never_picked, summary.costs.seconds, summary.costs.bytes_up) == (1, None, None)
+
+
+@pytest.mark.parametrize(
+    ("client", "origins", "distinct", "volume", "inexact"),
+    [
+        ({"volume": 100}, {"label_counts": "suppressed"}, None, 100, {"labels": "at least"}),
+        ({"volume": 100, "distinct_labels": 5}, {"label_counts": "suppressed"}, 5, 100, {"labels": "at least"}),
+        ({}, {"label_counts": "partial"}, None, None, {"samples": "at least", "labels": "at least"}),
+        ({}, {"label_counts": "noised"}, None, None, {"samples": "about", "labels": "about"}),
+        ({"volume": 90}, {"label_counts": "noised"}, None, 90, {"labels": "about"}),
+        ({"volume": 90}, {"label_counts": "partial"}, 2, 90, {}),
+        ({"volume": 3}, {"volume": "unverified"}, 2, 90, {}),
+    ],
+)
+def test_counts_that_are_not_exact_are_not_taken_for_exact(client, origins, distinct, volume, inexact):
+    summary = summarize(Trace([{"id": "a", "label_counts": {"x": 60, "y": 30}, "origins": origins, **client}]))
+    found = {name: spread.max for name, spread in summary.values.items()}
+    assert (found.get("distinct_labels"), found.get("volume"), summary.inexact) == (distinct, volume, inexact)

@@ -7,6 +7,7 @@ from rich.filesize import decimal
 from tracekit.cli.console import out, plain
 from tracekit.cli.drawing import heading, line, sparkline, table
 from tracekit.comparison import Diff, Gate
+from tracekit.statistics.descriptions import describe_estimates
 from tracekit.statistics.fleet import TITLES, Spread
 from tracekit.statistics.rounds import Costs, Turnout
 from tracekit.wording import counted, duration, number, shortened
@@ -37,6 +38,9 @@ def print_fleets(diff: Diff) -> None:
         line(f"The pooled label mixes are {fleet.pooled_distance:.3f} apart (0 is equal, 1 disjoint).")
     if mix := fleet.mix_distance:
         line(f"A client's mixes in A and B are {mix.mean:.3f} apart on average, {mix.max:.3f} at most.")
+    for side, clients in (("A", fleet.estimated_mixes.a), ("B", fleet.estimated_mixes.b)):
+        if clients:
+            line(describe_estimates(clients, f" in {side}"))
 
 
 def _spread(spread: Spread | None, clients: int) -> str:

@@ -37,9 +37,11 @@ def print_fleet(summary: Summary) -> None:
         table(header[:width], (row[:width] for row in rows))
     if summary.label_skew is not None:
         known = summary.values["label_skew"].known
+        about = "about " * bool(summary.estimated_mixes)
         among = f" among the {counted(known, 'client')} with a known mix" * (known < summary.clients)
-        line(f"Label skew {summary.label_skew:.3f}{among} (0: all have one mix; near 1: none share a label).")
-    unknown = [TITLES[name] for name in ("batch_size", "epochs", "volume") if name not in summary.values]
+        line(f"Label skew {about}{summary.label_skew:.3f}{among} (0: all have one mix; near 1: none share a label).")
+    unknown = [TITLES[name] for name in ("batch_size", "epochs") if name not in summary.values]
+    unknown += ["volume"] * (summary.samples is None)
     if unknown := unknown + ["label counts"] * (summary.label_skew is None):
         line(f"Unknown for every client: {', '.join(unknown)}.")
     if summary.optimizers:

@@ -39,6 +39,8 @@ class FleetDiff:
     """Clients whose id is in both traces."""
     values: dict[str, ValueDiff]
     label_skew: Pair[float | None]
+    estimated_mixes: Pair[int]
+    """Clients whose counts are not exact, which makes the skew and the distances between mixes estimates."""
     pooled_distance: float | None
     """Between the two fleets' pooled mixes."""
     mix_distance: Spread | None
@@ -64,6 +66,7 @@ def compare_fleets(a: Trace, b: Trace) -> tuple[FleetDiff, list[Difference]]:
         len(in_a),
         {name: value for name, value in values.items() if value.a or value.b},
         Pair(mixes_a.skew, mixes_b.skew),
+        Pair(mixes_a.estimated, mixes_b.estimated),
         *_mix_distances(mixes_a, in_a, mixes_b, in_b),
     )
     return fleet, differences

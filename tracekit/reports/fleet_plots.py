@@ -1,6 +1,7 @@
 """What the clients are like: their label mixes, and how each factor is distributed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 
 from tracekit.reports.canvas import BLUE, WIDTH, label, plain_logarithms, whole_numbers
 from tracekit.reports.page import Plot
+from tracekit.statistics.descriptions import describe_estimates
 from tracekit.statistics.fleet import TITLES
 from tracekit.statistics.grids import MixGrid, evenly_by_volume, mix_grid
 from tracekit.statistics.labels import Floats, Mixes
@@ -28,6 +30,7 @@ def mix_plot(name: str, ids: Sequence[str], mixes: Mixes) -> list[Plot]:
         return []
     clients = held[evenly_by_volume(mixes.weights[held], _DRAWN_CLIENTS)]
     grid = mix_grid(mixes, clients, _DRAWN_LABELS)
+    grid = replace(grid, shares=grid.shares * mixes.counted[clients, None])
     named = len(clients) <= NAMED_CLIENTS
     order = np.arange(len(clients)) if named else np.lexsort((-grid.shares.max(axis=1), grid.shares.argmax(axis=1)))
     clients, height = clients[order], 0.19 * len(clients) + 0.3 if named else 4.0
@@ -54,6 +57,10 @@ def mix_plot(name: str, ids: Sequence[str], mixes: Mixes) -> list[Plot]:
     caption = f"Each client's label mix and volume. The label skew is {mixes.skew:.3f}."
     commonest = [f"{mixes.names[one]} {mixes.pooled[one]:.1%}" for one in mixes.ranked[: _COLOURED_LABELS + 1]]
     caption += f" Pooled: {listed(commonest, _COLOURED_LABELS)}."
+    if mixes.estimated:
+        caption += f" {describe_estimates(mixes.estimated)}"
+    if (mixes.counted[clients] < 1).any():
+        caption += " What a client's shares lack of 100% is suppressed."
     if len(clients) < len(held):
         caption += (
             f" Drawn are {len(clients)} of {len(held):,} clients, evenly spaced in volume; “pooled” is all of them."

@@ -13,9 +13,9 @@ from tracekit.reports.page import Block, Listing, Note, Plot, Section
 from tracekit.reports.timeline_plot import timeline_plot
 from tracekit.statistics import Summary, display_scale, summarize
 from tracekit.statistics.descriptions import describe_origins, describe_rounds, describe_run, describe_size
-from tracekit.statistics.fleet import TITLES, client_values
+from tracekit.statistics.fleet import TITLES, Figures, client_figures, client_values
 from tracekit.statistics.grids import evenly_by_volume
-from tracekit.statistics.labels import Floats, mixes_of
+from tracekit.statistics.labels import mixes_of
 from tracekit.trace import Trace
 from tracekit.wording import measured, number, shortened
 
@@ -73,19 +73,19 @@ def _fleet(trace: Trace, suffix: str, *, details: bool = True) -> list[Block]:
     blocks: list[Block] = [*mix_plot(f"label-mixes{suffix}", trace.ids, mixes)]
     if details and trace.ids:
         values = client_values(trace, mixes)
-        blocks += [*distribution_plot(f"factors{suffix}", [values], SETTINGS + HOLDINGS), _clients(trace, values)]
+        blocks += [
+            *distribution_plot(f"factors{suffix}", [values], SETTINGS + HOLDINGS),
+            _clients(trace, client_figures(trace, mixes)),
+        ]
     return blocks
 
 
-def _clients(trace: Trace, values: Mapping[str, Floats]) -> Listing:
-    shown = evenly_by_volume(values["volume"], _LISTED_CLIENTS)
-    known = {name: column[shown] for name, column in values.items() if not np.isnan(column[shown]).all()}
+def _clients(trace: Trace, figures: Mapping[str, Figures]) -> Listing:
+    shown = evenly_by_volume(figures["volume"].values, _LISTED_CLIENTS)
+    known = {name: each for name, each in figures.items() if not np.isnan(each.values[shown]).all()}
     rows = [
-        [
-            shortened(trace.ids[client], 60),
-            *("unknown" if np.isnan(v := own[row]) else number(v) for own in known.values()),
-        ]
-        for row, client in enumerate(shown)
+        [shortened(trace.ids[client], 60), *(each.text(client, "unknown") for each in known.values())]
+        for client in shown
     ]
     sample = f"{len(shown)} of {len(trace.ids):,} clients, from the largest to the smallest."
     return Listing(["client", *(TITLES[name] for name in known)], rows, sample * (len(shown) < len(trace.ids)))

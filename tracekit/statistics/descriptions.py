@@ -15,7 +15,14 @@ _DOUBTS = {
 
 def describe_size(summary: Summary) -> str:
     sizes = {"sample": summary.samples, "label": len(summary.labels), "round": summary.rounds}
-    return ", ".join([counted(summary.clients, "client"), *(counted(n, noun) for noun, n in sizes.items() if n)])
+    parts = [f"{summary.inexact.get(f'{noun}s', '')} {counted(n, noun)}".strip() for noun, n in sizes.items() if n]
+    return ", ".join([counted(summary.clients, "client"), *parts])
+
+
+def describe_estimates(clients: int, where: str = "") -> str:
+    """That figures from the label counts of so many clients are not exact."""
+    whose = f"the counts of {counted(clients, 'client')}{where}"
+    return f"Label mixes and skew are estimates: {whose} are partial, suppressed or noised."
 
 
 def describe_run(summary: Summary) -> dict[str, str]:
@@ -49,6 +56,8 @@ def describe_origins(summary: Summary) -> list[str]:
     sentences = [
         f"{_DOUBTS.get(origin, origin).capitalize()}: {listed(fields, 12)}." for origin, fields in ways.items()
     ]
+    if summary.estimated_mixes:
+        sentences.append(describe_estimates(summary.estimated_mixes))
     if summary.changing_clients:
         sentences.append(
             f"Values change in later rounds for {counted(summary.changing_clients, 'client')}; these are the first."

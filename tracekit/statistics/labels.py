@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.columns import Ints, Numbers, expect
+from tracekit.statistics.doubts import DOUBTFUL, EXACT, count_totals, has_origin
 from tracekit.trace import Trace
 
 Floats = NDArray[np.float64]
@@ -29,6 +30,15 @@ class Mixes:
     shares: Floats
     weights: Floats
     """Each client's volume, and 0 for one whose mix is unknown or empty."""
+    doubts: Ints
+    """For each client, whether its counts are exact. If not, its mix is an estimate, and it may have other labels."""
+    counted: Floats
+    """The share of each client's samples that its counts cover: below 1 if some are known to be suppressed."""
+
+    @property
+    def estimated(self) -> int:
+        """How many of the mixes are estimates."""
+        return int(np.count_nonzero(self.doubts[self.weights > 0]))
 
     @cached_property
     def pooled(self) -> Floats:
@@ -69,9 +79,13 @@ def mixes_of(trace: Trace) -> Mixes:
     held = (counts > 0) & column.mask[owners]
     owners, counts = owners[held], counts[held].astype(np.float64)
     totals = sums(owners, counts, len(column))
+    _, doubts = count_totals(trace.client_table, "label_counts", "volume")
+    outdone = (doubts == EXACT) & has_origin(trace.client_table, "volume", *DOUBTFUL)
     # Partial or noised counts give the mix, but not how much the client holds.
-    weights = np.where(volume.mask & (totals > 0), volume.values, totals)
-    return Mixes(column.keys.names, owners, column.keys.codes[held], counts / totals[owners], weights)
+    weights = np.where(volume.mask & ~outdone & (totals > 0), volume.values, totals)
+    suppressed = has_origin(trace.client_table, "label_counts", "suppressed") & (weights > totals)
+    counted = np.divide(totals, weights, out=np.ones(len(column)), where=suppressed)
+    return Mixes(column.keys.names, owners, column.keys.codes[held], counts / totals[owners], weights, doubts, counted)
 
 
 def label_skew(trace: Trace) -> float | None:

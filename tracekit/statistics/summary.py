@@ -9,7 +9,8 @@ import numpy as np
 from tracekit.columns import Text, expect
 from tracekit.errors import public
 from tracekit.files import PathLike
-from tracekit.statistics.fleet import Spread, client_values, spread_of
+from tracekit.statistics.doubts import AT_LEAST, EXACT, WORDS
+from tracekit.statistics.fleet import Spread, client_figures, client_values, spread_of
 from tracekit.statistics.labels import mixes_of
 from tracekit.statistics.metrics import Unit, best, higher_is_better, unit_of
 from tracekit.statistics.rounds import PHASES, Costs, Turnout, alignment, costs, round_numbers, turnout
@@ -44,13 +45,18 @@ class Summary:
     """Clients with other values in later rounds."""
     samples: int | None
     """The sum of the known volumes."""
+    inexact: dict[str, str]
+    """Says "at least" or "about" under `samples`, and under `labels` for their number, where that is not exact."""
     values: dict[str, Spread]
+    """Counts that are partial, suppressed or noised are left out as unknown."""
     optimizers: dict[str, int]
     origins: dict[str, dict[str, int]]
     """For each field, how many clients' values were obtained in each way."""
     labels: dict[str, float]
     """The pooled mix, the commonest label first."""
     label_skew: float | None
+    estimated_mixes: int
+    """Clients whose counts are not exact, which makes `labels` and `label_skew` estimates."""
     rounds: int
     """Training rounds, so not round 0."""
     participation: dict[str, Turnout]
@@ -79,6 +85,11 @@ def summarize(
     table, mixes = trace.client_table, mixes_of(trace)
     values = client_values(trace, mixes)
     spreads = {name: spread for name, column in values.items() if (spread := spread_of(column))}
+    volumes = client_figures(trace, mixes)["volume"]
+    doubts = {
+        "samples": np.where(np.isnan(volumes.values), AT_LEAST, volumes.doubts).max(initial=EXACT),
+        "labels": mixes.doubts.max(initial=EXACT),
+    }
     picked = np.count_nonzero(np.bincount(trace.client_round_table.text("id").codes.astype(np.int64)))
     wanted: Any = targets.items() if isinstance(targets, Mapping) else targets
     return Summary(
@@ -86,12 +97,14 @@ def summarize(
         run=trace.run.model_dump(),
         clients=len(table),
         changing_clients=int(np.count_nonzero(np.diff(table.lists("changes").offsets))),
-        samples=int(np.nansum(values["volume"])) if "volume" in spreads else None,
+        samples=None if np.isnan(volumes.values).all() else int(np.nansum(volumes.values)),
+        inexact={name: WORDS[doubt] for name, doubt in doubts.items() if doubt},
         values=spreads,
         optimizers=_tally(table.text("optimizer"), table.text("optimizer").mask),
         origins=_origins(trace),
         labels={mixes.names[label]: float(mixes.pooled[label]) for label in mixes.ranked},
         label_skew=mixes.skew,
+        estimated_mixes=mixes.estimated,
         rounds=int(np.count_nonzero(round_numbers(trace))),
         participation={phase: found for phase in PHASES if (found := turnout(trace, phase))},
         never_picked=len(table) - int(picked) if picked else None,
