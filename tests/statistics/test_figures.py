@@ -84,7 +84,6 @@ def test_alignment_leaves_out_rounds_with_a_withheld_norm_or_no_movement():
         ("central.neg_mean_squared_error", None, 1),
         ("central.negative_log_loss", False, 1),
         ("central.time_to_accuracy", None, 1),
-        ("central.accuracy_pct", True, 1),
     ],
 )
 def test_a_metrics_name_tells_its_direction_and_scale(name, higher, scale):

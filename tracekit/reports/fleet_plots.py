@@ -58,7 +58,7 @@ def mix_plot(name: str, ids: Sequence[str], mixes: Mixes) -> list[Plot]:
     commonest = [f"{mixes.names[one]} {mixes.pooled[one]:.1%}" for one in mixes.ranked[: _COLOURED_LABELS + 1]]
     caption += f" Pooled: {listed(commonest, _COLOURED_LABELS)}."
     if mixes.estimated:
-        caption += f" {describe_estimates(mixes.estimated)}"
+        caption += f" {describe_estimates(mixes.estimated)} So is any volume that only such counts give."
     if (mixes.counted[clients] < 1).any():
         caption += " What a client's shares lack of 100% is suppressed."
     if len(clients) < len(held):

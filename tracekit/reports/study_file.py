@@ -28,6 +28,7 @@ class Contrast(Interval):
     b: str | bool | int | float
     scope: str
     detectable: bool
+    same_runs: bool = False
 
 
 class Variation(BaseModel):

@@ -86,6 +86,7 @@ def _contrasts(vary: Variation, traces: int, scale: float, quantity: str) -> lis
     estimates = [
         Estimate(f"{c.b} minus {c.a}, {c.scope}", c.mean * scale, c.low * scale, c.high * scale, c.detectable)
         for c in vary.comparisons
+        if not c.same_runs
     ]
     caption = f"Paired differences between the settings of {vary.key}, with 95% intervals. {describe_scope(traces)}"
     return [Plot("differences", interval_figure(estimates, f"difference in {quantity}"), caption)] if estimates else []

@@ -37,7 +37,6 @@ _DERIVED = _any_of(
     r"std|stdev|var|(?<!explained )variance|gap|diff|delta|drop|change|gain|ratio|scale|weight|threshold|count",
     r"neg(ative)?(?! log)|mixed",
 )
-_IN_PERCENT = _any_of("pct|percent|percentage")
 # A weighted mean of perfect scores can come out a rounding error above the top of the scale.
 _ROUNDING = 1 + 1e-6
 
@@ -85,7 +84,7 @@ def unit_of(name: str, values: ArrayLike) -> Unit | None:
     share = is_accuracy(name) or (higher_is_better(name) is False and _ERROR_RATES.search(words))
     if not share or not finite.size or finite.min() < 0 or finite.max() > 100 * _ROUNDING:
         return None
-    return "percent" if finite.max() > _ROUNDING or _IN_PERCENT.search(words) else "fraction"
+    return "percent" if finite.max() > _ROUNDING else "fraction"
 
 
 def units_of(name: str, curves: Sequence[Curve], alike: Collection[int] = ()) -> list[Unit | None]:
