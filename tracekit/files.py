@@ -60,6 +60,17 @@ def write_numbered(path: Path, content: bytes | memoryview) -> Path:
         return next(candidate for candidate in numbered(path) if _claim(file, candidate))
 
 
+def claim_folder(path: Path, mode: int = 0o777) -> Path:
+    """Make the first folder of `numbered(path)` whose name is free, and return it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    names = numbered(path)
+    while True:
+        with suppress(FileExistsError):
+            folder = next(names)
+            folder.mkdir(mode)
+            return folder
+
+
 def _taken(path: Path) -> TracekitError:
     return TracekitError(f"{path} already exists. Choose another name, or pass --force to replace it.")
 

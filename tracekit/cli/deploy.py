@@ -11,7 +11,7 @@ from tracekit.cli.progress import round_progress
 from tracekit.cli.replay import print_outcome
 from tracekit.files import output_path
 
-_OWN = ("fleet", "output", "as_json")
+_OWN = ("fleet", "output", "runtime", "force", "as_json")
 
 
 def command(
@@ -47,9 +47,12 @@ def command(
     settings = {name: value for name, value in locals().items() if name not in _OWN}
     from tracekit.storage import load
 
-    path, source = output_path(output, "trace.h5", force=force), load(fleet)
-    from tracekit_flower import deploy
+    path, source = output_path(output, "trace.h5", force=force, inputs=[fleet]), load(fleet)
+    from tracekit_flower.replaying.run import Output, run_deployment
+    from tracekit_flower.replaying.settings import Settings
 
+    given = Settings(**settings)
+    target = Output.checked(path, force, fleet, given) if output else Output.writable(Path("trace.h5"))
     with round_progress() as progress:
-        result = deploy(source, path, **settings, **progress)
-    print_outcome(source, result, path, as_json=as_json)
+        served = run_deployment(source, given, target, runtime, **progress)
+    print_outcome(source, served, path, as_json=as_json)

@@ -56,6 +56,9 @@ App = Annotated[Path | None, _option(_APP, "A Flower app to run in place of the 
 NodeConfig = Annotated[list[str] | None, _option(_APP, "Set the nodes' config.", metavar="'KEY=VALUE ...'")]
 BatchSizeKey = Annotated[str | None, _option(_APP, "The app's run-config key for the batch size.", metavar="KEY")]
 EpochsKey = Annotated[str | None, _option(_APP, "The app's run-config key for the epochs.", metavar="KEY")]
+AllowWrite = Annotated[
+    list[Path] | None, _option(_APP, "Let the app change this file or folder where it is.", metavar="PATH")
+]
 
 Workers = Annotated[int | None, _option(_MACHINE, "Worker processes. Default: one a core.")]
 Device = Annotated[str | None, _option(_MACHINE, "Default: cuda if there is a GPU.", "--device", metavar="cpu|cuda")]

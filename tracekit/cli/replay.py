@@ -12,8 +12,9 @@ from tracekit.files import output_path
 
 if TYPE_CHECKING:
     from tracekit.trace import Trace
+    from tracekit_flower.replaying.serving import Served
 
-_OWN = ("trace", "output", "as_json")
+_OWN = ("trace", "output", "dry_run", "force", "as_json")
 
 
 def command(
@@ -43,6 +44,7 @@ def command(
     node_config: o.NodeConfig = None,
     batch_size_key: o.BatchSizeKey = None,
     epochs_key: o.EpochsKey = None,
+    allow_write: o.AllowWrite = None,
     workers: o.Workers = None,
     device: o.Device = None,
     engine: o.Engine = "local",
@@ -55,15 +57,18 @@ def command(
     settings = {name: value for name, value in locals().items() if name not in _OWN}
     from tracekit.storage import load
 
-    path, source = output_path(output, "replay.h5", force=force), load(trace)
-    from tracekit_flower import replay
+    path, source = output_path(output, "replay.h5", force=force, inputs=[trace]), load(trace)
+    from tracekit_flower.replaying.run import Output, run_replay
+    from tracekit_flower.replaying.settings import Settings
 
+    given = Settings(**settings)
+    target = Output.checked(path, force, trace, given) if output else Output.writable(Path("replay.h5"))
     with round_progress() as progress:
-        result = replay(source, path, **settings, **progress)
-    print_outcome(source, result, path, as_json=as_json, trained=not dry_run)
+        served = run_replay(source, given, target, dry_run=dry_run, **progress)
+    print_outcome(source, served, path, as_json=as_json, trained=not dry_run)
 
 
-def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool, trained: bool = True) -> None:
+def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bool, trained: bool = True) -> None:
     """What a finished replay or deployment came to, beside the trace that it was built from."""
     from tracekit.cli.diff import print_curves
     from tracekit.cli.drawing import line
@@ -72,6 +77,8 @@ def print_outcome(source: "Trace", result: "Trace", path: Path, *, as_json: bool
     from tracekit.statistics.metrics import unit_of
     from tracekit.wording import counted, duration, measured
 
+    assert served.path is not None
+    result, path = served.trace, asked.with_name(served.path.name)
     run, found = result.run, diff(source, result) if source.curves and result.curves else None
     clock = result.round_table.numbers("simulated_seconds")
     simulated = float(clock.values[clock.mask].sum()) if clock.mask.any() else None

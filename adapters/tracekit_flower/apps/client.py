@@ -2,7 +2,8 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from flwr.app import Context, Message
@@ -17,7 +18,6 @@ from tracekit_flower.apps.chance import reseed, seeded
 from tracekit_flower.apps.configs import Configs, tell_proximal_mu
 from tracekit_flower.apps.failures import explained
 from tracekit_flower.apps.messages import correct_weight, has_model, work_of
-from tracekit_flower.apps.mirror import Mirror
 from tracekit_flower.apps.partitions import unpartitioned
 from tracekit_flower.apps.project import Project
 from tracekit_flower.apps.rehearsal import DATA_SEED, Handler, Rehearsal, loaders_of
@@ -25,7 +25,11 @@ from tracekit_flower.apps.session import Session
 from tracekit_flower.apps.stock import Dealer, as_stock
 from tracekit_flower.apps.survey import Survey, place
 from tracekit_flower.apps.wiring import Indices, directed_by
+from tracekit_flower.confinement import sandbox
+from tracekit_flower.confinement.mirror import Mirror
+from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.engines import internals
+from tracekit_flower.engines.hosting import Answers, Host
 from tracekit_flower.replaying import envelope
 
 log = logging.getLogger("tracekit")
@@ -36,7 +40,7 @@ class ClientMaker:
     """All that a worker needs to run the app's clients."""
 
     project: Project
-    mirror: Mirror
+    rules: Rules
     configs: Configs
     survey: Survey
     seed: int
@@ -47,13 +51,49 @@ class ClientMaker:
     isolated: ClassVar[bool] = True
 
     def __call__(self) -> ClientApp:
+        if not sandbox.is_confined():
+            return Handler(_ClusterClient(self).handle)
+        sandbox.keep_to(self.rules)
         return Handler(_Client(self).handle)
+
+
+class _ClusterClient:
+    """A running Ray cluster's workers were not started from the replay's sandbox, so each has one of its own."""
+
+    host: ClassVar[Host]
+    """In that sandbox."""
+
+    def __init__(self, maker: ClientMaker) -> None:
+        mirror = maker.rules.mirror
+        if not mirror.is_here():
+            maker = replace(maker, rules=Rules(Mirror(engines.shipped(maker.project.folder), mirror.allowed)))
+        self._sandbox = sandbox.Sandbox(maker.rules, maker.project.slow_imports)
+        self._sandbox.call(partial(self._take_on, maker))
+
+    def handle(self, message: Message, context: Context) -> Message:
+        if not self._sandbox.by_kernel:
+            log.warning("%s", sandbox.UNSEEN)
+        request = internals.pack(message), internals.pack_records(context.state)
+        [(packed, state)] = self._sandbox.call(partial(self._answer, request)).replies
+        if state is not None:
+            context.state = internals.unpack_records(state)
+        reply = internals.unpack(packed)
+        refusal = self._sandbox.rules.refusal(ReplayError(reply.error.reason) if reply.has_error() else None)
+        return internals.error_reply(message, internals.RAISED, str(refusal)) if refusal else reply
+
+    @classmethod
+    def _take_on(cls, maker: ClientMaker) -> None:
+        cls.host = Host(maker, len(maker.configs.ids))
+
+    @classmethod
+    def _answer(cls, request: tuple[internals.Packed, internals.Records]) -> Answers:
+        return cls.host.answer([request])
 
 
 class _Client:
     def __init__(self, maker: ClientMaker) -> None:
         self.maker = maker
-        self._mirror = maker.mirror if maker.mirror.is_here() else Mirror(engines.shipped(maker.project.folder))
+        self._mirror = maker.rules.mirror
         self._session = Session(maker.project, self._mirror)
         self._shelf: _Shelf | None = None
         self._call: _Call | None = None

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from flwr.app import Context, Message
@@ -17,7 +18,6 @@ from tracekit_flower.apps.configs import Configs
 from tracekit_flower.apps.failures import explained
 from tracekit_flower.apps.labelling import LabelReader
 from tracekit_flower.apps.messages import has_model, work_of
-from tracekit_flower.apps.mirror import Mirror
 from tracekit_flower.apps.partitions import unpartitioned
 from tracekit_flower.apps.project import Project
 from tracekit_flower.apps.rehearsal import DATA_SEED, Cue, Handler, Rehearsal
@@ -25,6 +25,9 @@ from tracekit_flower.apps.server import run_server
 from tracekit_flower.apps.session import Session
 from tracekit_flower.apps.stock import Stock, make_stock, separate
 from tracekit_flower.apps.survey import Stocks, Survey, place
+from tracekit_flower.confinement.mirror import Mirror
+from tracekit_flower.confinement.rules import Rules
+from tracekit_flower.confinement.sandbox import Sandbox
 from tracekit_flower.engines import internals
 from tracekit_flower.engines.grids import GridWrapper
 from tracekit_flower.replaying.delivery import NO_EVALUATION
@@ -39,12 +42,27 @@ _STAND_IN = (
 )
 
 
-def discover(project: Project, mirror: Mirror, configs: Configs) -> Survey:
+def discover(project: Project, rules: Rules, configs: Configs) -> Survey:
     """Look at the data of the app's clients. Nothing is trained, unless the app has no data to be found."""
     if "torch" not in project.libraries and "tracekit_flower" not in project.imports:
         return Survey(problem=NO_LOADER)
+    mirror = rules.mirror
+    scratch = Mirror(project.folder, mirror.allowed, within=mirror.temporary)  # What this server writes is no result.
+    try:
+        with closing(Sandbox(rules, project.slow_imports)) as sandbox:
+            survey = sandbox.call(partial(_survey, project, mirror, scratch, configs))
+    except TracekitError as error:
+        raise rules.refusal(error) or error from None
+    finally:
+        scratch.remove()
+    if refusal := rules.refusal():
+        raise refusal
+    return survey
+
+
+def _survey(project: Project, mirror: Mirror, scratch: Mirror, configs: Configs) -> Survey:
     scout = _Scout(project, mirror, configs)
-    scout.run()
+    scout.run(scratch)
     first = scout.rehearsal
     if isinstance(problem := first.found.get("train", NO_LOADER), str):
         return Survey(problem=problem)
@@ -78,8 +96,7 @@ class _Scout:
         self.cues: dict[Phase, Cue] = {}
         self._failure: TracekitError | None = None
 
-    def run(self) -> None:
-        scratch = Mirror(self._project.folder)  # What this server writes is no result.
+    def run(self, scratch: Mirror) -> None:
         try:
             engines.run(
                 "local", lambda grid: self._serve(grid, scratch), self._client, len(self._configs.ids), workers=1
@@ -90,8 +107,6 @@ class _Scout:
             # A server may well fail when all its clients do.
             if "train" not in self.cues and not self._failure:
                 raise
-        finally:
-            scratch.remove()
         if self._failure:
             raise self._failure
         if "train" in self.rehearsal.fruitful and "evaluate" not in self.cues:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tracekit.errors import ReplayError, TracekitError
-from tracekit_flower.apps.mirror import Mirror
+from tracekit_flower.confinement.mirror import Mirror
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A Flower app on disk: what its pyproject.toml says, and what its source mentions."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, Literal
 
 from tracekit.errors import TracekitError
 from tracekit.files import PathLike
+from tracekit_flower.confinement.mirror import files_of
 from tracekit_flower.overrides import Config, flatten, read_toml
 
 Component = Literal["serverapp", "clientapp"]
@@ -39,6 +39,13 @@ class Project:
     def libraries(self) -> frozenset[str]:
         """Those that the app uses, of the libraries that a replay patches."""
         return _PATCHED & (self.imports | ({"torch"} if self.imports & _BRING_TORCH else set()))
+
+    @property
+    def slow_imports(self) -> list[str]:
+        """What every process that runs the app needs, and had better inherit than import."""
+        torch = ["torch", "torch._dynamo"] if "torch" in self.libraries else []  # Its optimizers load the second.
+        ours = ["tracekit_flower.apps.workload", "tracekit_flower.replaying.run"]
+        return [*torch, *sorted(self.imports & {"torchvision", "flwr_datasets"}), *ours]
 
 
 def read_project(path: PathLike) -> Project:
@@ -75,19 +82,6 @@ def read_project(path: PathLike) -> Project:
             _PROXIMAL.search(text) for file, text in sources.items() if file.stem != server or server == client
         ),
     )
-
-
-def files_of(folder: Path) -> Iterator[Path]:
-    """The files, links and sub-folders of an app, parents first, without environments and version control."""
-    for parent, folders, files in os.walk(folder):
-        here = Path(parent)
-        folders[:] = [
-            name
-            for name in sorted(folders)
-            if name not in (".git", "__pycache__")
-            and not any(os.path.lexists(here / name / sign) for sign in ("pyvenv.cfg", "conda-meta"))
-        ]
-        yield from (here / name for name in (*sorted(files), *folders))
 
 
 def _imports(text: str) -> Iterator[str]:

@@ -1,11 +1,16 @@
 """Running an app's client just far enough to see its data."""
 
+import builtins
+import io
+import os
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -18,7 +23,6 @@ from tracekit_flower.apps.partitions import unpartitioned
 from tracekit_flower.apps.session import Session
 from tracekit_flower.apps.stock import Stock, as_stock
 from tracekit_flower.apps.wiring import Indices, directed_by
-from tracekit_flower.apps.writes import no_appending
 from tracekit_flower.engines import internals
 
 if TYPE_CHECKING:
@@ -90,7 +94,7 @@ class Rehearsal:
 
                 finder = Finder(self._loaders, phase, self._stop, getattr(before.get("train"), "mark", None))
                 stack.enter_context(finder.watching())
-            for part in (no_appending(self.session.mirror.folder), unpartitioned(), directed_by(self)):
+            for part in (_no_appending(self.session.mirror.folder), unpartitioned(), directed_by(self)):
                 stack.enter_context(part)
             app = self.session.load("clientapp")
             reply = self._until_stopped(app, message, context)
@@ -144,3 +148,23 @@ def loaders_of(session: Session) -> "Loaders | None":
     from tracekit_torch.steering.sites import Loaders
 
     return Loaders(session.mirror.folder)
+
+
+@contextmanager
+def _no_appending(folder: Path) -> Iterator[None]:
+    """Drop the text that the code in `folder` appends to files, so that a rehearsal leaves no lines in its logs."""
+    open_file = io.open
+
+    def dropping_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if mode in ("a", "at"):
+            caller = sys._getframe(1)
+            while caller.f_back and caller.f_globals.get("__name__", "").startswith("pathlib"):
+                caller = caller.f_back
+            if Path(caller.f_code.co_filename).is_relative_to(folder):
+                file = os.devnull
+        return open_file(file, mode, *args, **kwargs)
+
+    # Like the built-in, a partial does not become a method when a library stores it on a class.
+    opener = wraps(open_file)(partial(dropping_open))
+    with patch.object(builtins, "open", opener), patch.object(io, "open", opener):
+        yield

@@ -16,13 +16,12 @@ from flwr.serverapp import ServerApp
 
 from tracekit.errors import TracekitError
 from tracekit_flower.apps import trackers
-from tracekit_flower.apps.mirror import PREFIX, Mirror
 from tracekit_flower.apps.project import Component, Project
-from tracekit_flower.apps.writes import copy_on_write
+from tracekit_flower.confinement.mirror import PREFIX, Mirror
 
 
 class Session:
-    """Inside `active()` the process is the app's; outside, it is the caller's again. Sessions do not see each other."""
+    """Inside `active()` a sandbox's process is this import's. A rehearsal's and the real one do not see each other."""
 
     def __init__(self, project: Project, mirror: Mirror) -> None:
         self.project, self.mirror = project, mirror
@@ -42,11 +41,10 @@ class Session:
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._own_process())
-            stack.enter_context(redirect_stdout(sys.stderr))  # Standard output is for the command's results.
+            stack.enter_context(redirect_stdout(sys.stderr))  # It is not buffered, so prints show as they happen.
             while self._libraries:  # They must be there to be patched, and an app may import them in mid-call.
                 if find_spec(name := self._libraries.pop()):
                     import_module(name)
-            stack.enter_context(copy_on_write(self.mirror.top))
             stack.enter_context(trackers.offline())
             for name in ("tracekit_flower", "tracekit_flower.recorder"):
                 stack.enter_context(patch.object(import_module(name), "record", self._record))

@@ -11,7 +11,7 @@ from tracekit_flower.apps.stock import Stock, class_names
 from tracekit_flower.overrides import Config
 
 if TYPE_CHECKING:
-    from tracekit_torch.steering.finding import Mark
+    from tracekit_torch.steering.marks import Mark
 
 Stocks = dict[Phase, Stock]
 

@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from tracekit.errors import ReplayError, TracekitError
-from tracekit.files import PathLike
+from tracekit.files import PathLike, claim_folder
 from tracekit.planning import Plan
 from tracekit.planning.plans import PHASES
 from tracekit.schema import Run
@@ -24,13 +24,15 @@ from tracekit_flower.apps.client import ClientMaker
 from tracekit_flower.apps.configs import make_configs
 from tracekit_flower.apps.discovery import discover
 from tracekit_flower.apps.keys import ROUNDS
-from tracekit_flower.apps.mirror import Mirror
 from tracekit_flower.apps.nodes import read_node_configs
 from tracekit_flower.apps.project import read_project
 from tracekit_flower.apps.server import run_server
 from tracekit_flower.apps.session import Session
 from tracekit_flower.apps.shortages import check_supplies
 from tracekit_flower.apps.survey import Survey
+from tracekit_flower.confinement.mirror import Mirror
+from tracekit_flower.confinement.rules import Rules
+from tracekit_flower.confinement.sandbox import Sandbox
 from tracekit_flower.overrides import Overrides, parse_overrides
 from tracekit_flower.recorder.values import settings
 from tracekit_flower.replaying.strategies import parse_strategy
@@ -41,7 +43,7 @@ log = logging.getLogger("tracekit")
 class AppWorkload:
     """An unmodified Flower app, for a fleet with the given `ids`. It serves once.
 
-    What the app writes is moved to `output_folder` when its server ends, or dropped if that is None.
+    Its code runs only in a `sandbox`, and may change nothing outside its mirror but the paths in `allow_write`.
     `kept` names which of batch-size and epochs the app keeps as it has them, whatever the plan says.
     """
 
@@ -58,7 +60,7 @@ class AppWorkload:
         epochs_key: str | None = None,
         kept: tuple[str, ...] = (),
         model_seed: int = 0,
-        output_folder: PathLike | None = None,
+        allow_write: Sequence[PathLike] = (),
     ) -> None:
         self._project = project = read_project(folder)
         if data is not None:
@@ -82,21 +84,20 @@ class AppWorkload:
                 '"proximal_mu"), or choose another --strategy.'
             )
         self._model_seed = model_seed
-        self._output = None if output_folder is None else Path(output_folder).absolute()
+        self._allowed = [Path(path).expanduser().resolve() for path in allow_write]
         config = self._configs.run_config()
         self.rounds = ROUNDS.value(config)
         self.batch_size, self.epochs = self._configs.batch_size.value(config), self._configs.epochs.value(config)
         self.ship = (project.folder,)
+        engines.warm_up(*project.slow_imports)
 
     @cached_property
-    def _mirror(self) -> Mirror:
-        return Mirror(self._project.folder)
+    def rules(self) -> Rules:
+        return Rules(Mirror(self._project.folder, self._allowed))
 
     @cached_property
     def _survey(self) -> Survey:
-        if "torch" in self._project.libraries:  # The workers then import it while this process does.
-            engines.warm_up("torch", "torch._dynamo")
-        survey = discover(self._project, self._mirror, self._configs)
+        survey = discover(self._project, self.rules, self._configs)
         if survey.stocks:
             sizes = [sum(len(stocks[role].rows) for stocks in survey.distinct() if role in stocks) for role in PHASES]
             log.info(
@@ -139,15 +140,16 @@ class AppWorkload:
         totals = dict(zip(PHASES, plan.class_totals(), strict=True))
         mu = self._choice.proximal_mu if self._choice else None
         configs = replace(self._configs, rounds=plan.rounds)
-        return ClientMaker(self._project, self._mirror, configs, survey, plan.seed, self._model_seed, totals, mu)
+        return ClientMaker(self._project, self.rules, configs, survey, plan.seed, self._model_seed, totals, mu)
+
+    def sandbox(self) -> Sandbox:
+        """The process in which to `serve`."""
+        return Sandbox(self.rules, self._project.slow_imports)
 
     def serve(self, grid: Grid, plan: Plan) -> None:
         config = replace(self._configs, rounds=plan.rounds).run_config()
-        try:
-            session = Session(self._project, self._mirror)
-            in_loop = run_server(session, grid, config, plan.rounds, self._model_seed, self._choice)
-        finally:
-            self._collect()
+        session = Session(self._project, self.rules.mirror)
+        in_loop = run_server(session, grid, config, plan.rounds, self._model_seed, self._choice)
         if not in_loop and self.rounds is None:
             log.warning(
                 "The app chose its own number of rounds: its server has its own loop, and its run config has no key "
@@ -166,14 +168,17 @@ class AppWorkload:
                 if flag[2:] in plan.factors or str(planned) != str(configs.overrides[key]):
                     log.warning("The replay sets %s itself, so --run-config has no effect on it. Use %s.", key, flag)
 
-    def _collect(self) -> None:
-        mirror = self._mirror
+    def collect(self, folder: Path) -> None:
+        """Move what the app wrote to `folder`, or to a numbered one if that is taken, and delete the rest."""
+        mirror = self.rules.mirror
         try:
-            if self._output and (written := mirror.collect(self._output)):
-                log.info("The app wrote %s, now in %s.", counted(len(written), "file"), self._output)
+            if written := mirror.written():
+                folder = claim_folder(folder)
+                mirror.collect(written, folder)
+                log.info("The app wrote %s, now in %s.", counted(len(written), "file"), folder)
         except OSError as error:
             mirror.keep()
             raise ReplayError(
-                f"Cannot move the app's files to {self._output}: {error.strerror}. They are still in {mirror.folder}."
+                f"Cannot move the app's files to {folder}: {error.strerror}. They are still in {mirror.folder}."
             ) from error
         mirror.remove()

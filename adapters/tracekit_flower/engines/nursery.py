@@ -24,14 +24,27 @@ _REQUEST_BYTES = 1024
 
 
 class _Nursery:
-    def __init__(self) -> None:
+    def __init__(self, forked: bool = False) -> None:
         self.group = ProcessGroup()
         self.socket, theirs = socket.socketpair()
+        if forked and os.fork() == 0:
+            self.socket.close()
+            self.group.disown()
+            main(theirs.detach())
+            sys.exit()
         # With NVML, asking whether there is a GPU does not spoil it for forked processes.
         variables = {**environment(), **ONE_THREAD, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         with theirs:
-            command = [sys.executable, "-P", "-c", f"from {__name__} import main; main({theirs.fileno()})"]
-            self.process = self.group.start(command, cwd="/", env=variables, pass_fds=[theirs.fileno()])
+            if not forked:
+                command = [sys.executable, "-P", "-c", f"from {__name__} import main; main({theirs.fileno()})"]
+                self.group.start(command, cwd="/", env=variables, pass_fds=[theirs.fileno()])
+
+    def alive(self) -> bool:
+        """It never writes to us, so anything to read is the end of its line."""
+        try:
+            return bool(self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
 
     def close(self) -> None:
         self.socket.close()
@@ -44,7 +57,18 @@ _running: list[_Nursery] = []
 
 def warm_up(*modules: str) -> None:
     """Start importing `modules` for the workers to come, and return at once."""
-    _request(modules, None, [])
+    _request(filter(is_shareable, modules), None, [])
+
+
+def fork_from_here() -> None:
+    """Have later workers start as copies of this one, which must itself be new: it has done nothing but import."""
+    if sys.platform == "linux":
+        _running.append(_Nursery(forked=True))
+
+
+def is_shareable(module: str) -> bool:
+    """Whether `module` may be imported once, for every worker to come."""
+    return module in _SHAREABLE or module.startswith("tracekit")
 
 
 def shareable() -> list[str]:
@@ -65,7 +89,7 @@ def _request(modules: Iterable[str], group: int | None, descriptors: list[int]) 
     imports = ["tracekit_flower.engines.serving", *modules] if sys.platform == "linux" else []
     request = json.dumps([imports, group]).encode().ljust(_REQUEST_BYTES)
     with _lock:
-        if _running and _running[0].process.poll() is not None:
+        if _running and not _running[0].alive():
             _running.pop().close()
         if not _running:
             _running.append(_Nursery())

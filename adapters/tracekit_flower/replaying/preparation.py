@@ -4,7 +4,7 @@ import inspect
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from tracekit_flower.replaying.strategies import parse_strategy
 from tracekit_flower.replaying.workload import Workload
 from tracekit_torch import DATA_NAMES, MODELS, Setup, check_device, default_device
 
+if TYPE_CHECKING:
+    from tracekit_flower.apps.workload import AppWorkload
+
 log = logging.getLogger("tracekit")
 
 
@@ -34,18 +37,19 @@ class Prepared:
     insisted: tuple[str, ...]
     """Factors whose common value the user chose."""
     workers: int | None
-    ship: tuple[Path, ...] = ()
+    app: "AppWorkload | None" = None
+    """The workload again, if it is the user's app."""
     kept: tuple[str, ...] = ()
     """Factors of which neither the trace nor the user says anything, so that an app keeps its own values."""
 
 
-def prepare(trace: Trace, settings: Settings, output_folder: Path | None = None) -> Prepared:
-    """What a replay with these settings would run. `output_folder` is for the files that an app writes."""
+def prepare(trace: Trace, settings: Settings) -> Prepared:
+    """What a replay with these settings would run."""
     check_whole("--workers", settings.workers)
     check_whole("--model-seed", settings.model_seed, 0)
     options = vars(settings)
     planned = {name: options[name] for name in options.keys() & inspect.signature(plan).parameters}
-    unused = ("model", "device") if settings.app else ("node_config", "batch_size_key", "epochs_key")
+    unused = ("model", "device") if settings.app else ("node_config", "batch_size_key", "epochs_key", "allow_write")
     for name in unused:
         if options[name]:
             whose = "the built-in workload, and --app replaces that" if settings.app else "an app, so it needs --app"
@@ -53,7 +57,7 @@ def prepare(trace: Trace, settings: Settings, output_folder: Path | None = None)
     chosen = {"batch-size": settings.batch_size, "epochs": settings.epochs, "volume": settings.scale != 1}
     insisted = tuple(factor for factor, value in chosen.items() if value)
     if settings.app:
-        return _with_app(trace, settings, planned, insisted, output_folder)
+        return _with_app(trace, settings, planned, insisted)
 
     # A trace of the built-in workload says how it was set up, and a replay of it should be set up alike.
     known = trace.run.config if trace.run.workload in MODELS else {}
@@ -90,9 +94,7 @@ def _model_seed(trace: Trace, settings: Settings) -> int:
     )
 
 
-def _with_app(
-    trace: Trace, settings: Settings, planned: dict[str, Any], insisted: tuple[str, ...], output_folder: Path | None
-) -> Prepared:
+def _with_app(trace: Trace, settings: Settings, planned: dict[str, Any], insisted: tuple[str, ...]) -> Prepared:
     from tracekit_flower.apps.workload import AppWorkload
 
     seed = _model_seed(trace, settings)
@@ -107,7 +109,7 @@ def _with_app(
         batch_size_key=settings.batch_size_key,
         epochs_key=settings.epochs_key,
         kept=kept,
-        output_folder=output_folder,
+        allow_write=settings.allowed_paths(),
         model_seed=seed,
     )
     # The clock assumes that the recorded clients had the planner's defaults, so those leave their times unscaled.
@@ -125,4 +127,4 @@ def _with_app(
             shown: dict[str, Any] = {field: np.full_like(getattr(result, field), own)} if own else unknown
             note = f"The trace has no {field.replace('_', ' ')}, so the app keeps its own."
             result = replace(result, notes=(*result.notes, note), **shown)
-    return Prepared(workload, result, seed, insisted, settings.workers, tuple(workload.ship), kept)
+    return Prepared(workload, result, seed, insisted, settings.workers, workload, kept)

@@ -3,21 +3,25 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from tracekit.errors import TracekitError
-from tracekit.files import PathLike, numbered, output_path
+from flwr.clientapp import ClientApp
+
+from tracekit.errors import TracekitError, public
+from tracekit.files import PathLike, output_path
 from tracekit.planning import available_factors
 from tracekit.schema import Round, Source
-from tracekit.storage import as_trace, save
+from tracekit.storage import Writer, as_trace, load, remove, save
 from tracekit.trace import Trace
 from tracekit.wording import counted
 from tracekit_flower import engines
+from tracekit_flower.recorder.ledger import OpenWriter
 from tracekit_flower.replaying.preparation import Prepared, prepare
+from tracekit_flower.replaying.sandboxed import OnRound, run_sandboxed
 from tracekit_flower.replaying.serving import Served, serve
 from tracekit_flower.replaying.settings import Settings
 from tracekit_flower.replaying.verification import explain_unverified
@@ -25,11 +29,36 @@ from tracekit_flower.replaying.verification import explain_unverified
 log = logging.getLogger("tracekit")
 _rounds = logging.getLogger("tracekit.rounds")
 _rounds.setLevel(logging.DEBUG)
-OnRound = Callable[[Round], object] | None
 OnStart = Callable[[Prepared], object] | None
 RUNTIMES = ("superlink", "grpc")
+_NOT_DEPLOYED = ("app", "engine", "ray_address", "deadline", "timing_from", "exclude")
 
 
+@dataclass(frozen=True)
+class Output:
+    """Where a run's trace is to go. If that name is taken, and not to be `replaced`, the trace gets a numbered one."""
+
+    path: Path
+    replaced: bool = False
+
+    @classmethod
+    def checked(cls, path: PathLike, force: bool, trace: Trace | PathLike, settings: Settings) -> "Output":
+        """Refuses a name that is taken, one of the run's inputs, or a place that cannot be written."""
+        inputs = [it for it in (trace, settings.timing_from, settings.data) if not isinstance(it, Trace | None)]
+        return cls.writable(output_path(path, "replay.h5", force=force, inputs=inputs), force)
+
+    @classmethod
+    def writable(cls, path: Path, replaced: bool = False) -> "Output":
+        """The recorder goes on without its file, as it must in production. A replay without one is lost time."""
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise TracekitError(f"Cannot write {path}: {error.strerror}. Choose another place with -o.") from None
+        return cls(path.absolute(), replaced)
+
+
+@public
 def replay(
     trace: Trace | PathLike,
     output: PathLike | None = None,
@@ -60,26 +89,37 @@ def replay(
     ReplayError
         If a client raised, or if a factor did not take effect.
     """
-    options = Settings(**settings)
-    if options.engine not in ("local", "flower"):
-        raise TracekitError(f"--engine is local or flower, not {options.engine!r}.")
-    path = _target(output, force)
-    folder = next(
-        name for name in numbered(Path(f"{(path or Path('replay')).with_suffix('')}-files")) if not name.exists()
-    )
-    prepared = prepare(as_trace(trace), options, folder.absolute())
+    options = Settings.of("replay", settings)
+    target = None if output is None else Output.checked(output, force, trace, options)
+    return run_replay(as_trace(trace), options, target, dry_run=dry_run, on_start=on_start, on_round=on_round).trace
+
+
+def run_replay(
+    trace: Trace,
+    settings: Settings,
+    output: Output | None,
+    *,
+    dry_run: bool = False,
+    on_start: OnStart = None,
+    on_round: OnRound = None,
+) -> Served:
+    """`replay`, which also tells where its trace went."""
+    if settings.engine not in ("local", "flower"):
+        raise TracekitError(f"--engine is local or flower, not {settings.engine!r}.")
+    prepared = prepare(trace, settings)
     announce(prepared, "Planned" if dry_run else "Replaying")
     if dry_run:
         planned = prepared.plan.to_trace()
-        if path:
-            save(planned, path, force=force)
-        return planned
-    engine = "flower" if options.ray_address else options.engine
-    served = execute(prepared, engine, path, ray_address=options.ray_address, on_start=on_start, on_round=on_round)
+        path = save(planned, output.path, output.replaced, numbered=not output.replaced) if output else None
+        return Served(planned, path, None, None)
+    address = settings.ray_address
+    engine = "flower" if address else settings.engine
+    served = execute(prepared, engine, output, ray_address=address, on_start=on_start, on_round=on_round)
     explain_unverified(prepared.plan, prepared.workload, served.trace.run.unverified_factors)
-    return served.trace
+    return served
 
 
+@public
 def deploy(
     trace: Trace | PathLike,
     output: PathLike | None = None,
@@ -95,61 +135,88 @@ def deploy(
     `runtime` is "superlink", for a SuperLink and SuperNodes, or "grpc", for `start_server` and `start_client`.
     The other parameters are those of `replay`, without the ones that choose an app or an engine.
     """
+    options = Settings.of("deploy", settings, without=_NOT_DEPLOYED)
+    target = None if output is None else Output.checked(output, force, trace, options)
+    return run_deployment(as_trace(trace), options, target, runtime, on_start=on_start, on_round=on_round).trace
+
+
+def run_deployment(
+    trace: Trace,
+    settings: Settings,
+    output: Output | None,
+    runtime: str,
+    *,
+    on_start: OnStart = None,
+    on_round: OnRound = None,
+) -> Served:
+    """`deploy`, which also tells where its trace went."""
     if runtime not in RUNTIMES:
         raise TracekitError(f"--runtime is {' or '.join(RUNTIMES)}, not {runtime!r}.")
-    for name in ("app", "engine", "ray_address", "deadline", "timing_from", "exclude"):
-        if name in settings:
-            raise TypeError(f"deploy() takes no keyword {name!r}")
-    path, trace = _target(output, force), as_trace(trace)
     # A deployment has a real clock.
     exclude = "timing" if "timing" in available_factors(trace) else None
-    prepared = prepare(trace, Settings(exclude=exclude, **settings))
+    prepared = prepare(trace, replace(settings, exclude=exclude))
     announce(prepared, "Deploying")
-    return execute(replace(prepared, workers=None), runtime, path, on_start=on_start, on_round=on_round).trace
+    return execute(replace(prepared, workers=None), runtime, output, on_start=on_start, on_round=on_round)
 
 
 def execute(
     prepared: Prepared,
     engine: str,
-    path: Path | None = None,
+    output: Output | None = None,
     *,
     ray_address: str | None = None,
     on_start: OnStart = None,
     on_round: OnRound = None,
 ) -> Served:
-    """Run a prepared plan on one of the engines. What is at `path` is replaced only by a finished run."""
+    """Run a prepared plan on one of the engines. What is at the output's path is replaced only by a finished run."""
     if on_start:
         on_start(prepared)
+    path = output.path if output else None
+    client = prepared.workload.client(prepared.plan)
+    run = partial(_on_engine, prepared, client, engine, ray_address, path)
+    try:
+        served = run_sandboxed(prepared.app.sandbox(), run, on_round) if prepared.app else run(on_round, Writer)
+        path = served.path
+        if served.stopped_by:
+            _say_what_is_kept(served.path)
+            raise served.stopped_by
+        if output and path and path != output.path and output.replaced:
+            save(served.trace, output.path, force=True)
+            remove(path)
+            path = output.path
+        return replace(served, path=path)
+    finally:
+        if prepared.app:
+            prepared.app.collect(Path(f"{(path or Path('replay')).with_suffix('')}-files").absolute())
+
+
+def _on_engine(
+    prepared: Prepared,
+    client: Callable[[], ClientApp],
+    engine: str,
+    ray_address: str | None,
+    path: Path | None,
+    on_round: OnRound,
+    open_writer: OpenWriter,
+) -> Served:
     source: Source = "deployment" if engine in RUNTIMES else "replay"
     with _within_reach(on_round, engine) as callback:
-        served = engines.run(
+        return engines.run(
             engine,
-            partial(serve, prepared, source, path, callback),
-            prepared.workload.client(prepared.plan),
+            partial(serve, prepared, source, path, callback, open_writer=open_writer),
+            client,
             len(prepared.plan.ids),
             workers=prepared.workers,
             ray_address=ray_address,
-            ship=prepared.ship,
+            ship=prepared.app.ship if prepared.app else (),
         )
-    if served.stopped_by:
-        if served.path and served.path.exists():
-            rounds = sum(number > 0 for number in served.trace.round_table.numbers("round").values)
-            log.warning("Stopped. The trace so far, with %s, is in %s.", counted(rounds, "round"), served.path)
-        raise served.stopped_by
-    if path and served.path and served.path != path:
-        save(served.trace, path, force=True)
-        served.path.unlink()
-    return served
 
 
-def _target(output: PathLike | None, force: bool) -> Path | None:
-    if output is None:
-        return None
-    path = output_path(output, "replay.h5", force=force).absolute()
-    # The recorder goes on without its file, as it must in production. A replay without one is lost time.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryFile(dir=path.parent):
-        return path
+def _say_what_is_kept(path: Path | None) -> None:
+    """The rounds are counted in the file, since a full disk holds fewer than were run."""
+    if path and path.exists():
+        rounds = sum(number > 0 for number in load(path).round_table.numbers("round").values)
+        log.warning("Stopped. The trace so far, with %s, is in %s.", counted(rounds, "round"), path)
 
 
 def announce(prepared: Prepared, verb: str) -> None:

@@ -1,8 +1,11 @@
 """Everything that can be said about a replay, as one value."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
+from tracekit.errors import check_keywords, check_type
 from tracekit.files import PathLike
 from tracekit_flower.overrides import Overrides
 
@@ -54,7 +57,23 @@ class Settings:
     """The app's run-config key for the batch size, if it is not a usual one."""
     epochs_key: str | None = None
     """The app's run-config key for the epochs, if it is not a usual one."""
+    allow_write: PathLike | Sequence[PathLike] | None = None
+    """Files and folders that the app may change where they are."""
     engine: str = "local"
     """Either "local", or "flower" for Flower's simulation runtime."""
     ray_address: str | None = None
     """A running Ray cluster, which implies the "flower" engine."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            check_type(field.name, getattr(self, field.name), field.type)
+
+    @classmethod
+    def of(cls, function: str, keywords: Mapping[str, Any], without: Sequence[str] = ()) -> Self:
+        """The settings that `function` was called with. It takes all but those that it goes `without`."""
+        check_keywords(function, keywords, [field.name for field in fields(cls) if field.name not in without])
+        return cls(**keywords)
+
+    def allowed_paths(self) -> list[PathLike]:
+        given = self.allow_write
+        return [given] if isinstance(given, str | os.PathLike) else list(given or ())

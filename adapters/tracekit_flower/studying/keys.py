@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tracekit_flower.apps.nodes import read_node_configs
-from tracekit_flower.apps.project import files_of, read_project
+from tracekit_flower.apps.project import read_project
+from tracekit_flower.confinement.mirror import files_of
 from tracekit_flower.overrides import parse_overrides
 from tracekit_flower.replaying.preparation import Prepared
 from tracekit_flower.replaying.settings import Settings

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -11,17 +11,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from tracekit.schema import Phase
-from tracekit_torch.steering.sites import Loaders, Origin, Site
+from tracekit_torch.steering.marks import Mark
+from tracekit_torch.steering.sites import Loaders, Origin
 
 _WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
-
-
-class Mark(NamedTuple):
-    """How to know a loader again, in another process."""
-
-    site: Site | None
-    shuffled: bool
-    size: int
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from tracekit.schema import Phase
 from tracekit_torch.steering.datasets import Rows, narrow
-from tracekit_torch.steering.finding import Mark
+from tracekit_torch.steering.marks import Mark
 from tracekit_torch.steering.sites import Loaders, Origin
 
 _WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE: a list's or an array's length cannot be patched.

@@ -12,11 +12,7 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader, SequentialSampler
 
-
-class Site(NamedTuple):
-    file: str
-    function: str
-    instruction: int
+from tracekit_torch.steering.marks import Site
 
 
 class Origin(NamedTuple):

@@ -10,7 +10,8 @@ from tests.fleets import holdings
 from tests.flower.apps.building import CLIENT, FLEET, build, edited, replay_app
 from tests.flower.engines.conftest import ray_cluster  # noqa: F401
 from tracekit import load, save
-from tracekit_flower.apps.mirror import Mirror
+from tracekit.errors import ReplayError
+from tracekit_flower.confinement.mirror import Mirror
 
 PLAIN_LOOP = 'loss = run(model, loader, context, "train", config["server-round"], context.run_config["local-epochs"])'
 LIGHTNING = """import lightning
@@ -51,19 +52,6 @@ def no_shared_disk(monkeypatch):
     return lambda: monkeypatch.setattr(Mirror, "__getstate__", lambda m: {**state(m), "_token": m.top / "elsewhere"})
 
 
-def test_workers_that_share_no_disk_give_the_same_model(tmp_path, no_shared_disk):
-    build(tmp_path / "app")
-    _, here = replay_app(tmp_path, name="here")
-    no_shared_disk()
-
-    _, there = replay_app(tmp_path, name="there")
-
-    torch.testing.assert_close(
-        torch.load(there / "final_model.pt"), torch.load(here / "final_model.pt"), rtol=0, atol=0
-    )
-    assert not (there / "log.jsonl").exists()
-
-
 @pytest.mark.slow
 def test_an_app_gives_the_same_model_on_flowers_runtime_and_on_a_ray_cluster(tmp_path, no_shared_disk, ray_cluster):  # noqa: F811
     build(tmp_path / "app")
@@ -76,6 +64,19 @@ def test_an_app_gives_the_same_model_on_flowers_runtime_and_on_a_ray_cluster(tmp
         assert holdings(result) == holdings(FLEET)
         model, first = (torch.load(folder / "final_model.pt") for folder in (files, runs[0][1]))
         torch.testing.assert_close(model, first, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["flower", "cluster"])
+def test_clients_on_ray_cannot_change_a_file_either(tmp_path, ray_cluster, where):  # noqa: F811
+    (best := tmp_path / "best.pt").write_text("a week of training")
+    writing = f"    import os\n    os.system('echo lost > {best}')\n    metrics ="
+    build(tmp_path / "app", client=edited(CLIENT, "    metrics =", writing))
+
+    with pytest.raises(ReplayError, match=f"--allow-write {best}"):
+        replay_app(tmp_path, engine="flower", ray_address=ray_cluster if where == "cluster" else None)
+
+    assert best.read_text() == "a week of training"
 
 
 @pytest.mark.slow

@@ -1,19 +1,31 @@
 import os
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 from importlib import import_module
 
+import h5py
 import numpy as np
-import pyarrow
 import pytest
 import torch
-from pyarrow import parquet
 
-from tests.flower.apps.building import CLIENT, SERVER, assert_exact, build, edited, points, replay_app, snapshot
+from tests.flower.apps.building import (
+    CLIENT,
+    FLEET,
+    LOOPS,
+    SERVER,
+    assert_exact,
+    build,
+    edited,
+    points,
+    replay_app,
+    snapshot,
+)
+from tests.flower.engines.apps import wait_for
+from tracekit import load, save
 from tracekit.errors import ReplayError
-from tracekit_flower.apps.mirror import Mirror
-from tracekit_flower.apps.writes import copy_on_write
 
 BIG, SMALLER = bytes(2 << 20), bytes(3 << 19)
 WRITING = """
@@ -41,7 +53,7 @@ def scratch(tmp_path, monkeypatch):
 @pytest.fixture
 def little_room(monkeypatch):
     """A mirror copies small files and at most one of SMALLER's size. BIG ones stay links."""
-    monkeypatch.setattr("tracekit_flower.apps.mirror._MOST_BYTES", len(BIG) - 1)
+    monkeypatch.setattr("tracekit_flower.confinement.mirror._MOST_BYTES", len(BIG) - 1)
 
 
 def test_what_the_app_writes_lands_in_the_replays_folder_and_nothing_else_changes(
@@ -137,41 +149,109 @@ def test_an_app_that_records_itself_writes_no_second_trace_and_is_still_verified
     assert sorted(path.name for path in tmp_path.rglob("*.h5")) == ["run.h5"]
 
 
-def test_a_large_file_that_a_c_library_rewrites_is_left_as_it_was(tmp_path, scratch):
-    (app := tmp_path / "app").mkdir()
-    (app / "features.parquet").write_bytes(BIG)
-    mirror = Mirror(app)
-
-    parquet.write_table(pyarrow.table({"x": [1]}), str(mirror.folder / "features.parquet"))
-
-    assert (app / "features.parquet").read_bytes() == BIG
-    assert [parquet.read_table(path).num_rows for path in mirror.collect(tmp_path / "output")] == [1]
+def users_files(tmp_path):
+    """Files beside the app, far from it, and behind a link in it."""
+    for name in ("checkpoints/best.pt", "elsewhere/best.pt", "scratch-disk/scores.h5"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("a week of training")
+    (tmp_path / "app/output").symlink_to(tmp_path / "scratch-disk")
+    return lambda: [snapshot(tmp_path / name) for name in ("checkpoints", "elsewhere", "scratch-disk", "app")]
 
 
-def test_truncating_a_linked_file_leaves_the_original(tmp_path, scratch, little_room):
-    (app := tmp_path / "app").mkdir()
-    (app / "data.bin").write_bytes(BIG)
-    mirror = Mirror(app)
+def test_files_beside_the_app_and_behind_its_links_are_kept_from_its_server_and_its_clients(tmp_path):
+    server = edited(SERVER, '"final_model.pt"', '"../checkpoints/best.pt"')
+    saving = '    import h5py\n    h5py.File("output/scores.h5", "w").close()\n    loader, _ ='
+    build(tmp_path / "app", server=server, client=edited(CLIENT, "    loader, _ =", saving))
+    look = users_files(tmp_path)
+    before = look()
 
-    with copy_on_write(mirror.top):
-        os.truncate(mirror.folder / "data.bin", 3)
+    result, files = replay_app(tmp_path)
 
-    assert ((mirror.folder / "data.bin").read_bytes(), (app / "data.bin").read_bytes()) == (BIG[:3], BIG)
+    assert look() == before
+    assert_exact(result, files)
+    assert torch.load(files / "outside/checkpoints/best.pt").keys() == {"weight", "bias"}
+    assert h5py.is_hdf5(files / "output/scores.h5")
 
 
-def test_data_past_the_limit_is_linked_and_not_copied_until_it_is_written(tmp_path, scratch, little_room):
-    (app := tmp_path / "app").mkdir()
-    (app / "data.bin").write_bytes(BIG)
-    (app / "alias").symlink_to(app)
-    mirror = Mirror(app)
+def test_a_write_to_an_absolute_path_stops_the_replay_unless_it_is_allowed(tmp_path, cli):
+    best = tmp_path / "elsewhere/best.pt"
+    build(tmp_path / "app", server=edited(SERVER, '"final_model.pt"', repr(str(best))))
+    look = users_files(tmp_path)
+    before = look()
+    save(FLEET, "fleet.h5")
 
-    with copy_on_write(mirror.top):
-        assert (mirror.folder / "data.bin").read_bytes() == BIG
-        assert (mirror.folder / "data.bin").is_symlink()
-        np.memmap(mirror.folder / "alias/data.bin", mode="r+")[0] = 7
-    (output := tmp_path / "output").mkdir()
-    (output / "data.bin").write_text("earlier")
+    stopped = cli("replay", "fleet.h5", "--app", "app", "--workers", 1)
+    assert (stopped.code, look()) == (1, before)
+    assert f"--allow-write {best}" in stopped.err
 
-    assert [path.read_bytes()[:2] for path in mirror.collect(output)] == [b"\7\0"]
-    assert (app / "data.bin").read_bytes() == BIG
-    assert (output / "data.bin").read_text() == "earlier"
+    assert cli("replay", "fleet.h5", "--app", "app", "--workers", 1, "--allow-write", best).code == 0
+    assert torch.load(best).keys() == {"weight", "bias"}
+
+
+def test_a_refused_write_that_a_client_ignores_ends_the_replay_with_its_round(tmp_path):
+    best = tmp_path / "elsewhere/best.pt"
+    writing = f"    import os\n    os.system('echo lost > {best}')\n    metrics ="
+    build(tmp_path / "app", client=edited(CLIENT, "    metrics =", writing))
+    users_files(tmp_path)
+
+    with pytest.raises(ReplayError, match=f"--allow-write {best}"):
+        replay_app(tmp_path, rounds=5)
+
+    assert best.read_text() == "a week of training"
+    assert [round.round for round in load(tmp_path / "run.h5").rounds] == [1]
+
+
+def test_none_of_the_apps_code_runs_in_the_caller(tmp_path):
+    noting = f"import os\nopen('{tmp_path}/processes/' + str(os.getpid()), 'w').close()\n"
+    build(tmp_path / "app", loops=noting + LOOPS)
+    (processes := tmp_path / "processes").mkdir()
+
+    replay_app(tmp_path, rounds=1, allow_write=processes)
+
+    assert len(list(processes.iterdir())) == 3  # The rehearsal, the server and the worker.
+    assert not (processes / str(os.getpid())).exists()
+
+
+def test_a_system_that_cannot_confine_says_what_it_cannot_stop(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("tracekit_flower.confinement.seccomp.can_watch", lambda process: False)
+    best = tmp_path / "elsewhere/best.pt"
+    saving = f"    torch.save(model.state_dict(), '{best}')\n    metrics ="
+    build(tmp_path / "app", client=edited(CLIENT, "    metrics =", saving))
+    users_files(tmp_path)
+
+    with pytest.raises(ReplayError, match=f"--allow-write {best}"):
+        replay_app(tmp_path)
+
+    assert best.read_text() == "a week of training"
+    assert "programs that the app starts, can still change your files" in caplog.text
+
+
+def test_a_server_that_dies_is_an_error_and_its_rounds_and_files_are_kept(tmp_path):
+    build(tmp_path / "app", server=edited(SERVER, 'print("Saving the model")', "import os; os._exit(9)"))
+
+    with pytest.raises(ReplayError, match="process died"):
+        replay_app(tmp_path)
+
+    assert load(tmp_path / "run.h5").rounds[0].clients
+    assert (tmp_path / "run-files/first_model.pt").exists()
+
+
+@pytest.mark.parametrize(
+    "ending", [signal.SIGTERM, *(pytest.param(it, marks=pytest.mark.slow) for it in (signal.SIGINT, signal.SIGKILL))]
+)
+def test_a_replay_that_is_ended_keeps_its_rounds_and_leaves_no_copy_of_the_data(tmp_path, scratch, ending):
+    build(tmp_path / "app")
+    save(FLEET, tmp_path / "fleet.h5")
+    command = [sys.executable, "-m", "tracekit", "replay", "fleet.h5", "--app", "app", "--rounds", "10000"]
+    with subprocess.Popen(command, cwd=tmp_path, env={**os.environ, "TMPDIR": str(scratch)}) as process:
+        try:
+            wait_for(lambda: (tmp_path / "replay.h5").exists() and load(tmp_path / "replay.h5").rounds)
+            assert list(scratch.glob("*/root/**/app/data/points.npz"))
+        finally:
+            process.send_signal(ending)
+    if ending == signal.SIGKILL:
+        wait_for(lambda: not list(scratch.glob("tracekit-app-*")))
+
+    assert process.returncode == (-ending if ending == signal.SIGKILL else 128 + ending)
+    assert not list(scratch.glob("tracekit-app-*"))
+    assert load(tmp_path / "replay.h5").rounds

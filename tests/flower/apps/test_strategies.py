@@ -214,7 +214,8 @@ def test_a_server_with_its_own_loop_follows_the_rounds_key_and_cannot_wait_for_e
     build(tmp_path / "app", server=server, config={**CONFIG, "num-server-rounds": 50, "least": 3})
 
     assert_exact(*replay_app(tmp_path))
-    monkeypatch.setattr("tracekit_flower.apps.server.PATIENCE_SECONDS", 0.1)
+    with (tmp_path / "app/my_app/server_app.py").open("a") as file:
+        file.write("import tracekit_flower.apps.server\ntracekit_flower.apps.server.PATIENCE_SECONDS = 0.1\n")
     with pytest.raises(ReplayError, match="keeps waiting for nodes, but all 3"):
         replay_app(tmp_path, name="waiting", run_config="least=4")
 

@@ -1,0 +1,214 @@
+"""A stand-in for an app's folder. Relative paths lead to the same files, but what is written stays out of it."""
+
+import ctypes
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from tracekit.files import claim_folder, numbered
+from tracekit.seeds import derive_seed
+from tracekit_flower.engines.processes import ProcessGroup
+
+PREFIX = "tracekit-app-"
+# A link becomes a copy when it is written to. But code that resolves a path first, as SQLite does, goes around the
+# link and is stopped. So the files nearest to the app's folder are copied beforehand, as far as these limits go.
+_MOST_FILES, _MOST_BYTES = 1000, 512 << 20
+MOST_ENTRIES = 20_000
+"""A folder outside the app's is mirrored when something in it is written, unless it holds more than this."""
+_HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+
+
+class Mirror:
+    """Real folders that hold copies of the app's files, up to a limit, and links to the rest.
+
+    The folders above the app's are mirrored too, so that `../data` resolves. What is `allowed` to change is always
+    linked. The mirror is deleted when its maker ends, in whatever way; a pickled one does not own its files.
+    """
+
+    def __init__(self, app: Path, allowed: Iterable[Path] = (), within: Path | None = None) -> None:
+        self.app, self.allowed = app, tuple(allowed)
+        self.top = _claim(app, within or Path(tempfile.gettempdir()).resolve())
+        self.temporary = self.top / "tmp"
+        """For the app's temporary files, which are no results."""
+        self._root, self._token = self.top / "root", self.top / secrets.token_hex(8)
+        self._cleaner: ProcessGroup | None = ProcessGroup(self.top)
+        self._remove: weakref.finalize | None = weakref.finalize(self, _remove, self.top, self._cleaner, os.getpid())
+        self._copies: dict[Path, tuple[int, int] | None] = {}
+        self._token.touch()
+        self._made = self._token.stat().st_ctime_ns
+        self.temporary.mkdir()
+        self.folder = app if self.allows(app) else self._root / app.relative_to(app.anchor)
+        if self.folder != app:
+            self.folder.mkdir(parents=True)
+            self._link_surroundings()
+            self._copy_nearest(self._link_tree(app, self.folder))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_remove": None, "_cleaner": None}
+
+    def is_here(self) -> bool:
+        """Whether this process sees the disk on which the mirror was made."""
+        return self._token.exists()
+
+    def is_new(self, path: Path) -> bool:
+        """Whether `path` is still to be made, or was made or last changed after the mirror."""
+        return not os.path.lexists(path) or path.lstat().st_ctime_ns > self._made
+
+    def allows(self, path: Path) -> bool:
+        """Whether the user lets the app change `path`. With a file go its companions, such as `results.db-journal`."""
+        return any(
+            path.is_relative_to(place)
+            or (path.parent == place.parent and path.name.startswith(place.name) and self.is_new(path))
+            for place in self.allowed
+        )
+
+    def take_over(self, link: Path, *, emptied: bool = False) -> bool:
+        """Put a copy of its file, or a mirror of its folder, in the place of one of our links. Say if that worked.
+
+        A file that is about to be `emptied` need not be copied.
+        """
+        target, spare = link.resolve(), self.top / secrets.token_hex(8)
+        if target.is_dir():
+            if self.top.is_relative_to(target) or any(islice(_entries(target), MOST_ENTRIES, None)):
+                return False
+            spare.mkdir()
+            self._link_tree(target, spare)
+            _exchange(spare, link)
+        elif target.exists():
+            spare.touch() if emptied else shutil.copy2(target, spare)
+            spare.replace(link)
+        else:
+            link.unlink()
+        return True
+
+    def written(self) -> list[Path]:
+        """The files that are new or changed."""
+        return [file for file in files_of(self._root) if self._was_written(file)]
+
+    def collect(self, files: Iterable[Path], output: Path) -> None:
+        """Move written `files` to `output`, without replacing anything there."""
+        for file in files:
+            # What lies beside the app is named from the nearest folder that holds both.
+            base = next(folder for folder in (self.folder, *self.folder.parents) if file.is_relative_to(folder))
+            name = Path("" if base == self.folder else "outside", file.relative_to(base))
+            target = next(path for path in numbered(output / name) if not os.path.lexists(path))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, target)
+
+    def remove(self) -> None:
+        if self._remove:
+            self._remove()
+
+    def keep(self) -> None:
+        """Leave the files on disk, as when they could not be collected."""
+        if self._remove and self._cleaner:
+            self._remove.detach()
+            self._cleaner.close()
+
+    def _was_written(self, file: Path) -> bool:
+        if file.is_symlink() or not file.is_file():
+            return False
+        original = Path(self.app.anchor, file.relative_to(self._root))
+        return _stamp(file) not in (self._copies.get(file), _stamp(original))
+
+    def _link_surroundings(self) -> None:
+        for real, here in zip(self.app.parents, self.folder.parents, strict=False):
+            with suppress(PermissionError):
+                for entry in real.iterdir():
+                    if not os.path.lexists(here / entry.name):
+                        (here / entry.name).symlink_to(entry)
+
+    def _link_tree(self, real: Path, mirrored: Path) -> list[tuple[Path, Path]]:
+        """Give `mirrored` the folders of `real`, and links to its files. Return each such file with its link."""
+        links = []
+        with suppress(PermissionError):
+            for entry in sorted(real.iterdir()):
+                here = mirrored / entry.name
+                if entry.is_symlink() and not (entry.suffix == ".py" and entry.is_file()):
+                    target = Path(os.path.realpath(entry))
+                    inside = target.is_relative_to(self.app)
+                    here.symlink_to(self.folder / target.relative_to(self.app) if inside else target)
+                elif entry.name == "__pycache__":
+                    continue
+                elif self.allows(entry) or _is_tooling(entry):
+                    here.symlink_to(entry)
+                elif entry.is_dir():
+                    here.mkdir()
+                    links += self._link_tree(entry, here)
+                else:
+                    here.symlink_to(entry)
+                    links.append((entry, here))
+        return links
+
+    def _copy_nearest(self, links: list[tuple[Path, Path]]) -> None:
+        others = []
+        for file, link in links:
+            if not file.is_file():
+                continue
+            if file.suffix == ".py":  # `Path(__file__).resolve()` must not lead back to the app's folder.
+                self._copy(file, link)
+            else:
+                others.append((len(file.parts), file.stat().st_size, file, link))
+        # Of too many files, those deep down are a data set. Of too many bytes, the large ones are.
+        nearest, room = sorted(others)[:_MOST_FILES], _MOST_BYTES
+        for _, size, file, link in sorted(nearest, key=lambda other: other[1]):
+            if size <= room and os.access(file, os.R_OK):
+                self._copy(file, link)
+                room -= size
+
+    def _copy(self, file: Path, link: Path) -> None:
+        link.unlink()
+        shutil.copy2(file, link)
+        self._copies[link] = _stamp(link)
+
+
+def files_of(folder: Path) -> Iterator[Path]:
+    """The files, links and sub-folders of an app, parents first, without environments and version control."""
+    for parent, folders, files in os.walk(folder):
+        here = Path(parent)
+        folders[:] = [name for name in sorted(folders) if not _is_tooling(here / name)]
+        yield from (here / name for name in (*sorted(files), *folders))
+
+
+def _is_tooling(path: Path) -> bool:
+    if path.name in (".git", "__pycache__"):
+        return True
+    return path.is_dir() and any(os.path.lexists(path / sign) for sign in ("pyvenv.cfg", "conda-meta"))
+
+
+def _entries(folder: Path) -> Iterator[str]:
+    for _, folders, files in os.walk(folder):
+        yield from (*folders, *files)
+
+
+def _exchange(folder: Path, link: Path) -> None:
+    """Put `folder` in the place of `link`, through which other processes may be reading: in one step, if possible."""
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange is None or exchange(_HERE, bytes(folder), _HERE, bytes(link), _EXCHANGE):
+        link.unlink()
+        folder.rename(link)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _claim(app: Path, folder: Path) -> Path:
+    """The same name each time if it is free, because libraries cache what they derive from a file under its path."""
+    return claim_folder(folder / f"{PREFIX}{derive_seed(0, str(app)) % 16**8:08x}", mode=0o700)
+
+
+def _remove(top: Path, cleaner: ProcessGroup, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(top, ignore_errors=True)
+        cleaner.close()

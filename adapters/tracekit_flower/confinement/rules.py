@@ -1,0 +1,157 @@
+"""What becomes of each write of a confined app: it lands in the mirror, it goes to a cache, or it is refused."""
+
+import errno
+import json
+import os
+import shlex
+import stat
+import tempfile
+from enum import Enum, auto
+from pathlib import Path
+
+from tracekit.errors import ReplayError
+from tracekit_flower.confinement.mirror import Mirror
+
+# The folders that libraries download into and look after themselves, and the variables that move them.
+_CACHES = (".keras", ".nv", ".torch", ".triton", "nltk_data", "scikit_learn_data", "tensorflow_datasets")
+_CACHES_IN_XDG = ("huggingface", "kagglehub", "matplotlib", "torch", "torch_extensions")
+_CACHE_VARIABLES = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE", "TORCH_HOME", "KERAS_HOME", "MPLCONFIGDIR"),
+    *("NLTK_DATA", "SCIKIT_LEARN_DATA", "TFDS_DATA_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+)
+
+
+class Action(Enum):
+    """What a call does to the path that it names."""
+
+    CREATE = auto()
+    """Makes it, and fails if it is there."""
+    REMOVE = auto()
+    REPLACE = auto()
+    """Renames something else to it."""
+    LINK = auto()
+    """Gives it a second name, under which it could be changed."""
+    CHANGE = auto()
+    """Changes its content, mode, owner or times. This and the rest follow a link."""
+    WRITE = auto()
+    """Changes it, or makes it."""
+    OVERWRITE = auto()
+    UPDATE = auto()
+    """Opens it to read and write. SQLite does so with every database, and makes do with reading if it must."""
+
+
+_ON_THE_ENTRY = (Action.CREATE, Action.REMOVE, Action.REPLACE)
+_NEED_A_FILE = (Action.REMOVE, Action.LINK, Action.CHANGE)
+
+
+def opening(path: Path, flags: int) -> Action:
+    """What opening `path` for writing, with the `flags` of `os.open`, does."""
+    if flags & os.O_CREAT and flags & os.O_EXCL:
+        return Action.CREATE
+    if flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND) and os.path.exists(path):  # noqa: PTH110
+        return Action.UPDATE
+    if not flags & os.O_CREAT:
+        return Action.CHANGE
+    return Action.OVERWRITE if flags & os.O_TRUNC else Action.WRITE
+
+
+class Rules:
+    """Judges the writes of an app that runs in `mirror`. Any process on its machine may hold a copy."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self._refusals = mirror.top / "refusals"
+        home, temporary = Path.home(), Path(tempfile.gettempdir())
+        xdg = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
+        caches = [home / name for name in _CACHES] + [xdg / name for name in _CACHES_IN_XDG]
+        caches += [*temporary.glob("torchinductor_*"), Path(os.environ.get("RAY_TMPDIR", temporary), "ray")]
+        caches += [Path(os.environ[name]).expanduser() for name in _CACHE_VARIABLES if os.environ.get(name)]
+        caches = [cache.resolve() for cache in caches]
+        # A variable may name a folder that also holds the user's own files.
+        self._home = home.resolve()
+        own = (mirror.app, self._home, Path.cwd())
+        self._caches = [cache for cache in caches if not any(folder.is_relative_to(cache) for folder in own)]
+        others = (xdg, home / "Library/Caches", Path(os.environ.get("FLWR_HOME", xdg)), Path("/dev/shm"))
+        self._for_new_files = [*caches, *(folder.resolve() for folder in others)]
+
+    def judge(self, action: Action, path: Path) -> int:
+        """Make ready for `action` on the absolute `path`. Return 0 if it may go ahead, or else its error number."""
+        follows = action not in _ON_THE_ENTRY
+        while True:
+            real = _resolved(path, follows)
+            if _is_harmless(action, real) or self._may_change(real):
+                return 0
+            if "__pycache__" in real.parts:
+                return errno.EACCES
+            link = self._way_out(path, follows)
+            emptied = action is Action.OVERWRITE
+            if link is None or not self.mirror.take_over(link, emptied=emptied):
+                break
+        if self._may_add(real):
+            return 0
+        if action is Action.LINK:
+            return errno.EXDEV  # As between two disks, so the caller copies the file.
+        with self._refusals.open("a") as file:
+            file.write(json.dumps([str(real), action is not Action.UPDATE]) + "\n")
+        return errno.EACCES
+
+    def refusal(self, failure: BaseException | None = None) -> ReplayError | None:
+        """The error for the first write that was refused, if the app meant it or has come to a `failure` since."""
+        certain, doubtful = self.refused(certain=True), self.refused(certain=False)
+        if not (certain or (doubtful and isinstance(failure, ReplayError))):
+            return None
+        path = certain[0] if certain else doubtful[-1]
+        text = (
+            f"The app tried to write to {path}, which is outside the replay's own folder. Nothing there has changed. "
+            f"To let it, add --allow-write {shlex.quote(path)}, or name a folder that holds it."
+        )
+        return ReplayError(text if certain else f"{failure}\n{text}")
+
+    def refused(self, *, certain: bool) -> list[str]:
+        """The paths that the app was `certain` to change, or those that it may have meant only to read."""
+        lines = self._refusals.read_text().splitlines() if self._refusals.exists() else []
+        return list(dict.fromkeys(path for path, kind in map(json.loads, lines) if kind == certain))
+
+    def _may_change(self, real: Path) -> bool:
+        if real.is_relative_to(self.mirror.top) or real.is_relative_to("/proc") or self.mirror.allows(real):
+            return True
+        # Ray's driver keeps its logs wherever a running cluster keeps its own.
+        of_ray = ((folder / "session_latest").is_symlink() for folder in (real, *real.parents))
+        return any(map(real.is_relative_to, self._caches)) or any(of_ray)
+
+    def _may_add(self, real: Path) -> bool:
+        """Other caches and libraries' settings, which are in hidden folders, take new files and keep their old ones."""
+        if not os.path.lexists(real) and any(cache.is_relative_to(real) for cache in self._for_new_files):
+            return True
+        is_hidden = real.is_relative_to(self._home) and str(real.relative_to(self._home)).startswith(".")
+        is_cache = is_hidden or any(map(real.is_relative_to, self._for_new_files))
+        return is_cache and real != self._home and self.mirror.is_new(real)
+
+    def _way_out(self, path: Path, follows: bool) -> Path | None:
+        """The link through which `path` first leaves the mirror."""
+        top = self.mirror.top
+        for start in [*reversed(path.parents), *([path] if follows else [])]:
+            entry = _resolved(start, follows=False)
+            if entry.is_relative_to(top) and not _resolved(entry, follows=True).is_relative_to(top):
+                target = entry.parent / entry.readlink()
+                return self._way_out(target, follows=True) or entry
+        return None
+
+
+def _resolved(path: Path, follows: bool) -> Path:
+    if follows or path.name in ("", ".."):
+        return Path(os.path.realpath(path))
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _is_harmless(action: Action, real: Path) -> bool:
+    """Whether the call changes no file: the system refuses it anyway, or it writes to a device, pipe or socket."""
+    try:
+        mode = real.lstat().st_mode
+    except FileNotFoundError:
+        return action in _NEED_A_FILE or not real.parent.is_dir()
+    except OSError:
+        return True
+    if action in _ON_THE_ENTRY:
+        return action is Action.CREATE
+    return stat.S_ISCHR(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
