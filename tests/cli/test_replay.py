@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -113,3 +114,38 @@ def test_ctrl_c_leaves_a_valid_partial_trace_and_no_process(trace, tmp_path):
     assert tracekit.validate(tmp_path / "replay.h5") == []
     assert tracekit.load(tmp_path / "replay.h5").run.finished is False
     until(lambda: not processes())
+
+
+def test_replays_that_run_at_once_each_keep_a_trace_and_name_it(trace):
+    command = [sys.executable, "-m", "tracekit", "replay", trace.name, *QUICK, "--json", "--seed"]
+    seeds = (1, 2, 3)
+    processes = [subprocess.Popen([*command, str(seed)], cwd=trace.parent, stdout=subprocess.PIPE) for seed in seeds]
+
+    names = [json.loads(process.communicate()[0])["output"] for process in processes]
+
+    assert sorted(names) == ["replay-2.h5", "replay-3.h5", "replay.h5"]
+    assert tuple(tracekit.load(trace.with_name(name)).run.seed for name in names) == seeds
+
+
+@pytest.mark.parametrize("command", ["replay", "deploy"])
+def test_force_does_not_replace_the_input(cli, trace, command):
+    before = trace.read_bytes()
+    Path("alias.h5").symlink_to(trace)
+
+    for source, output in ((trace, trace.name), ("alias.h5", trace)):
+        refused = cli(command, source, "-o", output, "--force")
+        assert (refused.code, "is an input" in refused.err) == (2, True)
+    assert trace.read_bytes() == before
+
+
+def test_on_a_full_disk_only_the_rounds_that_were_saved_are_counted(trace):
+    def little_room():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
+
+    command = [sys.executable, "-m", "tracekit", "replay", trace.name, *QUICK, "--rounds", "300"]
+    ended = subprocess.run(command, cwd=trace.parent, preexec_fn=little_room, capture_output=True, text=True)
+
+    saved = sum(round.round > 0 for round in tracekit.load(trace.with_name("replay.h5")).rounds)
+    assert (ended.returncode, 1 < saved < 300) == (2, True)
+    assert f"with {saved} rounds" in ended.stderr

@@ -9,7 +9,7 @@ import tracekit
 from tests.fleets import CLIENTS, QUICK, fleet, holdings, participants
 from tracekit import Trace, TracekitError
 from tracekit.errors import ReplayError
-from tracekit_flower import replay
+from tracekit_flower import deploy, replay
 from tracekit_flower.builtin import client
 
 EVERYONE = ["north", "south", "007"]
@@ -185,3 +185,30 @@ def test_a_second_round_takes_no_more_memory_than_the_first():
 
     replay(crowd, rounds=0, **QUICK)
     assert peak(2) < 1.4 * peak(1)
+
+
+def test_a_file_that_takes_the_outputs_name_during_the_start_is_kept(tmp_path):
+    path = tmp_path / "out.h5"
+
+    result = replay(EVENTFUL, path, on_start=lambda _: path.write_text("another's"), **QUICK)
+
+    assert path.read_text() == "another's"
+    assert tracekit.load(tmp_path / "out-2.h5").run == result.run
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: replay(EVENTFUL, round=3), "no argument 'round'. Did you mean 'rounds'"),
+        (lambda: replay(EVENTFUL, rounds="3"), "rounds must be a whole number"),
+        (lambda: replay(EVENTFUL, run_config=3), "run_config must be"),
+        (lambda: replay(EVENTFUL, allow_write="."), "--allow-write is for an app"),
+        (lambda: replay(3), "trace must be"),
+        (lambda: replay("missing.h5"), "missing.h5"),
+        (lambda: replay(EVENTFUL, "/dev/null/out.h5"), "Cannot write /dev/null/out.h5"),
+        (lambda: deploy(EVENTFUL, app="my-app"), "no argument 'app'"),
+    ],
+)
+def test_a_wrong_call_is_a_tracekit_error(call, message):
+    with pytest.raises(TracekitError, match=message):
+        call()
