@@ -1,19 +1,27 @@
 """Traces from objects that a Flower run leaves in Python. Flower itself is not imported."""
 
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.storage import from_document
 from tracekit.trace import Trace
 from tracekit_formats.fleets import counted_labels
 from tracekit_formats.matrices import client_with
 
 
+def _require(value: Any, attribute: str, wanted: str) -> None:
+    if not hasattr(value, attribute) or isinstance(value, type):
+        raise TracekitError(f"{wanted}, not {reprlib.repr(value)}.")
+
+
+@public
 def from_history(history: Any) -> Trace:
     """The curves in the `History` of `start_server` or `start_simulation`."""
+    _require(history, "losses_centralized", "from_history() takes a Flower History")
     groups = {
         "central": {**history.metrics_centralized, "loss": history.losses_centralized},
         "train": history.metrics_distributed_fit,
@@ -27,8 +35,10 @@ def from_history(history: Any) -> Trace:
     )
 
 
+@public
 def from_result(result: Any) -> Trace:
     """The curves in the `Result` of a strategy's `start`."""
+    _require(result, "evaluate_metrics_serverapp", "from_result() takes the Result of a Flower strategy")
     groups: dict[str, Mapping[int, Mapping[str, Any]]] = {
         "central": result.evaluate_metrics_serverapp,
         "train": result.train_metrics_clientapp,
@@ -51,8 +61,10 @@ def _from_points(points: Iterable[tuple[int, str, str, Any]]) -> Trace:
     return from_document({"clients": [], "rounds": [{"round": n, "metrics": rounds[n]} for n in sorted(rounds)]})
 
 
+@public
 def from_partitioner(partitioner: Any, label_column: str = "label") -> Trace:
     """The fleet of a Flower Datasets partitioner that has its data set. Each partition's number is its id."""
+    _require(partitioner, "is_dataset_assigned", "from_partitioner() takes a partitioner of Flower Datasets")
     if not partitioner.is_dataset_assigned():
         raise TracekitError("The partitioner has no data set yet. Set its `dataset`, or load one partition first.")
     if label_column not in (columns := partitioner.dataset.column_names):

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from tracekit.columns import Column, Text
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, check_type, public
 from tracekit.files import PathLike, output_path, write_atomically
 from tracekit.storage import as_trace
+from tracekit.storage.traces import journal_of
 from tracekit.trace import Trace
 from tracekit_formats.tidy import TABLES, Tidy
 
@@ -37,10 +38,23 @@ def _encoded(header: Iterable[str], rows: Iterable[Sequence[Any]]) -> bytes:
     return text.getvalue().encode()
 
 
+@public
 def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Write any table, whole or not at all. None is an empty cell."""
-    safe = ([defused(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    write_atomically(Path(path), _encoded(header, safe))
+    write_atomically(Path(path).expanduser(), _encoded(header, map(_defused_row, rows)))
+
+
+def _defused_row(row: Sequence[Any]) -> list[Any]:
+    check_type("write_csv(): each row", row, Sequence)
+    return [defused(cell) if isinstance(cell, str) else cell for cell in row]
+
+
+def files_of(trace: Trace | PathLike) -> list[Path]:
+    """The files that `trace` is read from: its own, and the journal of a run that has not finished."""
+    if isinstance(trace, Trace):
+        return []
+    path = Path(trace).expanduser()
+    return [path, *filter(None, [journal_of(path)])]
 
 
 def table_csv(trace: Trace, name: str) -> bytes:
@@ -60,12 +74,14 @@ def _rows(part: Tidy) -> Iterator[tuple[Any, ...]]:
         yield from zip(*(column.read(start, min(start + _BLOCK, len(column))) for column in columns), strict=True)
 
 
+@public
 def export_csv(trace: Trace | PathLike, folder: PathLike, *, force: bool = False) -> list[Path]:
     """Write each tidy table to `folder`, as NAME.csv."""
+    inputs = files_of(trace)
     trace, folder = as_trace(trace), Path(folder).expanduser()
     if folder.is_file():
         raise TracekitError(f"{folder} is a file. Name a folder for the tables, or choose one with --table.")
-    paths = [output_path(folder / f"{name}.csv", "", force=force) for name in TABLES]
+    paths = [output_path(folder / f"{name}.csv", "", force=force, inputs=inputs) for name in TABLES]
     for name, path in zip(TABLES, paths, strict=True):
-        write_atomically(path, table_csv(trace, name))
+        write_atomically(path, table_csv(trace, name), replace=force)
     return paths

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracekit.columns import Choice, Column, Ints, Numbers, Table, Text, expect
+from tracekit.errors import public
 from tracekit.files import PathLike
 from tracekit.storage import as_trace
 from tracekit.trace import Trace
@@ -107,6 +108,7 @@ TABLES: Mapping[str, Callable[[Trace], list[Tidy]]] = {
 """Each table comes in parts with the same columns, which go one under the other."""
 
 
+@public
 def to_frames(trace: Trace | PathLike) -> dict[str, "pd.DataFrame"]:
     """The tidy tables as pandas data frames, by name. An unknown integer is `pd.NA`, and an unknown float NaN."""
     import pandas as pd

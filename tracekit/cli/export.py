@@ -1,6 +1,7 @@
 """`tracekit export`: a trace as JSON, or as tidy CSV tables."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 
 from tracekit.cli.console import Force, plain, say
 from tracekit.errors import TracekitError
-from tracekit.files import output_path, write_atomically
+from tracekit.files import numbered, output_path, write_atomically
 
 
 def command(
@@ -35,7 +36,7 @@ def command(
     """
     from tracekit.storage import load
     from tracekit.storage.documents import json_bytes
-    from tracekit_formats.spreadsheets import export_csv, table_csv
+    from tracekit_formats.spreadsheets import export_csv, files_of, table_csv
 
     one_file = output is not None and output.suffix.lower() == ".csv"
     kind = (kind or ("csv" if table or one_file else "json")).lower()
@@ -44,16 +45,28 @@ def command(
     if kind == "csv" and not table:
         if one_file:
             raise TracekitError("A trace is several tables. Choose one with --table, or give -o a folder for them all.")
-        folder = output or output_path(None, f"{trace.stem}-csv")
-        paths = export_csv(trace, folder, force=force)
-        say(f"Wrote {', '.join(path.name for path in paths)} to {plain(folder)}.")
+        if output:
+            paths = export_csv(trace, output, force=force)
+        else:
+            paths = export_csv(load(trace), _new_folder(Path(f"{trace.stem}-csv")))
+        say(f"Wrote {', '.join(path.name for path in paths)} to {plain(paths[0].parent)}.")
         return
-    path = output and output_path(output, f"{trace.stem}.{kind}", force=force)
+    path = output and output_path(output, f"{trace.stem}.{kind}", force=force, inputs=files_of(trace))
     content = table_csv(load(trace), table) if table else json_bytes(load(trace))
     if path:
-        write_atomically(path, content)
+        write_atomically(path, content, replace=force)
         say(f"Wrote {plain(path)}.")
     elif sys.stdout.isatty():
         print("\n".join(plain(line.decode()) for line in content.splitlines()))
     else:
         sys.stdout.buffer.write(content)
+
+
+def _new_folder(name: Path) -> Path:
+    """Make the first free one of `name`, `name-2` and so on. Of several exports at once, only one can make each."""
+    folders = numbered(name)
+    while True:
+        folder = next(folders)
+        with suppress(FileExistsError):
+            folder.mkdir()
+            return folder
