@@ -115,6 +115,8 @@ def _shown(cell: Any, typed: Any) -> str:
         # A formula that no spreadsheet has computed yet is not an empty cell.
         return str(typed.value) if typed.data_type == "f" else ""
     if isinstance(value, int | float) and not isinstance(value, bool):
+        if cell.number_format.endswith("0%"):
+            return f"{100 * value:.14e}%"
         if value % 1 == 0:
             return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
         # Written with three decimals, it could be taken for a thousands mark.

@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
 from tracekit_formats.cells import Row
+from tracekit_formats.names import are_serial, is_identifier
 from tracekit_formats.numbers import is_missing, is_number, read_numbers
 from tracekit_formats.sheets import Sheet
 
 Floats = NDArray[np.float64]
 PROFILE_NUMBERS = ("batch_size", "epochs", "volume", "distinct_labels", "eval_volume", "learning_rate", "accumulation")
+_DATE = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}(?:$|[ T])")
+_FILE = re.compile(r"\S+\.[a-z][a-z0-9]{1,3}")
 _ANNOTATED = re.compile(r"[<>≤≥~≈]\s*[0-9][0-9.,]*|[0-9][0-9.,\s]*(\(.*\)|±.*|\*+)")
 
 
@@ -20,6 +23,23 @@ def holds_text(rows: Sequence[Row], column: int) -> bool:
     """Whether the column has words, and no numbers, formulas or figures such as `<5` and `25 (10%)`."""
     texts = [text for text in {row.cells[column] for row in rows} if not is_missing(text)]
     return bool(texts) and not any(is_number(text) or text[0] == "=" or _ANNOTATED.fullmatch(text) for text in texts)
+
+
+def numbers_rows(rows: Sequence[Row], column: int) -> bool:
+    """Whether the column counts the rows, from 0 or from 1."""
+    return any(all(row.cells[column] == str(number) for number, row in enumerate(rows, first)) for first in (0, 1))
+
+
+def identifies_rows(sheet: Sheet, rows: Sequence[Row], column: int) -> bool:
+    """Whether each row has a value of its own here, as with the number, the code or the file name of a sample."""
+    cells = {row.cells[column] for row in rows}
+    if len(cells) < len(rows):
+        return False
+    if is_identifier(sheet.titles[column]):
+        return True
+    if not holds_text(rows, column) or all(_DATE.match(cell) for cell in cells):
+        return False
+    return are_serial(cells) or all(_FILE.fullmatch(cell) for cell in cells)
 
 
 def numbers_in(sheet: Sheet, rows: Sequence[Row], columns: Sequence[int], *, counts: bool) -> tuple[Floats, NDArray]:
@@ -55,6 +75,8 @@ def profile_values(sheet: Sheet, rows: Sequence[Row], role: str, column: int, va
     if role == "learning_rate":
         require(sheet, rows, [column], ~(values < 0) & ~np.isinf(values), "is not a learning rate")
         return [None if np.isnan(value) else value for value in values.tolist()]
+    if role in ("batch_size", "epochs"):
+        require(sheet, rows, [column], np.array(["%" not in row.cells[column] for row in rows]), "is a percentage")
     least = int(role in ("batch_size", "accumulation"))
     fine = np.isnan(values) | (is_whole(values) & (values >= least))
     require(sheet, rows, [column], fine, f"is not a whole number of {least} or more")

@@ -36,7 +36,7 @@ def as_counts(sheet: Sheet, block: Block, volume: int | None) -> Floats:
     rows, columns, cells, known, volumes = block
     require(sheet, rows, columns, np.isfinite(cells) & (cells >= 0), "is neither a count nor a share")
     sums, exact, percent = cells.sum(1), is_whole(cells), _in_percent(sheet, block)
-    whole = 100 if percent or np.median(sums[sums > 0] if sums.any() else [0]) > 10 else 1
+    whole = 100 if not percent and np.median(sums[sums > 0] if sums.any() else [0]) > 10 else 1
     blank = ~known | ((sums == 0) & (volumes == 0))
     fits = blank | (np.abs(sums / whole - 1) <= _SLACK)
     if not percent and exact.all():
@@ -54,10 +54,14 @@ def as_counts(sheet: Sheet, block: Block, volume: int | None) -> Floats:
                 "leave out any that is not one with --ignore-column."
             )
     elif not percent and fits.mean() < 0.5:
-        problem = "is not a count, and the rows do not add up as shares would. For metrics, add a column `round`"
+        problem = (
+            "is not a count, and the rows do not add up as shares would. Leave the column out with --ignore-column "
+            "or, beside shares, name the totals with --count-column. For metrics, add a column `round`"
+        )
         require(sheet, rows, columns, exact, problem)
     if (wrong := np.flatnonzero(~fits)).size:
-        raise TracekitError(f"the shares on line {rows[wrong[0]].line} add up to {sums[wrong[0]]:g}, not to {whole}.")
+        share = sums[wrong[0]] / whole
+        raise TracekitError(f"the shares on line {rows[wrong[0]].line} add up to {100 * share:g}%, not to 100%.")
     if (wrong := np.flatnonzero(known & np.isnan(volumes))).size:
         raise TracekitError(
             f"line {rows[wrong[0]].line} has shares and no total. Add a column `total` of sample counts."

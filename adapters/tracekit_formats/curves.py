@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,8 @@ from tracekit.shapes import shape_of
 from tracekit.wording import listed
 from tracekit_formats.cells import Row
 from tracekit_formats.columns import holds_text, is_whole, numbers_in, require
-from tracekit_formats.names import folded, is_statistic, is_total, metric_name, role_of
+from tracekit_formats.names import folded, is_private, is_statistic, is_total, metric_name, role_of
+from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Document
 from tracekit_formats.sheets import Sheet
 
@@ -46,6 +48,12 @@ def read_curves(sheet: Sheet, title: str) -> Document:
     others = [place for place in others if role_of(sheet.titles[place]) != "id"]
     words = {folded(sheet.titles[place]): place for place in others if holds_text(rows, place)}
     columns = [place for place in others if place not in words.values()]
+    if private := sorted({place for place in columns if is_private(sheet.titles[place])} - sheet.kept()):
+        names = listed([sheet.titles[place] for place in private], 8)
+        log.info("Left out the ids and ages: %s. Keep a metric among them with --keep-column.", names)
+        columns = [place for place in columns if place not in private]
+    for metric in columns:
+        _mark_percentages(sheet, rows, metric)
     values, given = numbers_in(sheet, rows, [number, *columns], counts=False)
     require(sheet, rows, [number], is_whole(values[:, 0]), "is not a round's number")
     numbers, values, given = values[:, 0].astype(int), values[:, 1:], given[:, 1:].copy()
@@ -74,10 +82,23 @@ def read_curves(sheet: Sheet, title: str) -> Document:
         if not field and 1 < (last := int(known.sum())) < len(known) and known[:last].all():
             log.info("%r is empty from round %s on, which is taken for NaN.", title, rounds[last]["round"])
             known[:] = True
-        for place in np.flatnonzero(known):
+        for place in np.flatnonzero(known).tolist():
             target = rounds[place] if field else rounds[place]["metrics"].setdefault(group, {})
             target[field or name] = float(column[place])
     return {"clients": [], "rounds": rounds}
+
+
+def _mark_percentages(sheet: Sheet, rows: Sequence[Row], column: int) -> None:
+    """Give the sign in a title such as `Accuracy (%)` to each of its numbers, so that they are read as fractions."""
+    in_title = re.search(r"%[\])]?$", sheet.titles[column])
+    if not in_title and not any("%" in row.cells[column] for row in rows):
+        return
+    for row in rows:
+        text = row.cells[column]
+        if text[-1:].isdigit() and is_number(text):
+            if not in_title and text.strip("0.,"):
+                raise TracekitError(f"{sheet.place(row, column)}: {text!r} stands among percentages. Add its sign.")
+            row.cells[column] += "%"
 
 
 def _widened(sheet: Sheet) -> Sheet:

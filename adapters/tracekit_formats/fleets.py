@@ -1,15 +1,24 @@
-"""Fleets in other projects' JSON: LEAF's data files, and the client file of Nygård's thesis."""
+"""Fleets in JSON: counts by client, PFLlib's and LEAF's files, and the client file of Nygård's thesis."""
 
 import logging
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from tracekit.errors import TracekitError
+from tracekit_formats.cells import Row
+from tracekit_formats.classes import instead_of_classes
+from tracekit_formats.holdings import read_holdings
 from tracekit_formats.matrices import client_with
-from tracekit_formats.names import label_name
+from tracekit_formats.names import label_name, role_of
+from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Document, Options
+from tracekit_formats.sheets import read_sheet
 
 log = logging.getLogger("tracekit")
+PFLLIB_KEY = "Size of samples for labels in clients"
 
 
 def counted_labels(labels: list[Any]) -> dict[str, int] | None:
@@ -24,7 +33,56 @@ def counted_labels(labels: list[Any]) -> dict[str, int] | None:
     return dict(named)
 
 
-def read_leaf(content: dict[str, Any]) -> Document:
+def is_count_map(content: dict[str, Any]) -> bool:
+    """Whether it is `{client: {label: count}}`."""
+    entries = content.values()
+    return any(entries) and all(
+        isinstance(entry, dict) and all(type(count) in (int, float) for count in entry.values()) for entry in entries
+    )
+
+
+def read_count_map(content: dict[str, dict[str, float]], options: Options) -> Document:
+    """Named keys that most clients have are read as a table's columns, since they may be totals or speeds too."""
+    keys = Counter(key for entry in content.values() for key in entry)
+    common = [key for key, holders in keys.items() if 2 * holders > len(content) and not is_number(key)]
+    if not common and not (options.ignore_columns or options.keep_columns or options.count_column):
+        return {"clients": [_counted(name, entry.items()) for name, entry in content.items()]}
+    absent = ["" if role_of(key) else "0" for key in keys]
+    rows = (
+        Row(line, [name, *(str(entry.get(key, blank)) for key, blank in zip(keys, absent, strict=True))])
+        for line, (name, entry) in enumerate(content.items(), 2)
+    )
+    header = Row(1, ["client", *keys])
+    return read_holdings(read_sheet(chain([header], rows), None, replace(options, client_column="client", decimal=".")))
+
+
+def read_pfllib(content: dict[str, Any]) -> Document:
+    held = content[PFLLIB_KEY]
+    if not isinstance(held, list) or not all(
+        isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs) for pairs in held
+    ):
+        raise TracekitError(f"in PFLlib's layout, `{PFLLIB_KEY}` has a list of [label, count] for each client.")
+    if content.get("num_clients", len(held)) != len(held):
+        raise TracekitError(
+            f"it has counts for {len(held):,} clients, but `num_clients` is {content['num_clients']!r}."
+        )
+    log.info("PFLlib counts a client's samples before it sets some aside for testing. All count as training samples.")
+    return {"clients": [_counted(str(number), pairs) for number, pairs in enumerate(held)]}
+
+
+def _counted(name: str, pairs: Iterable[Sequence[Any]]) -> Document:
+    counts: dict[str, int] = {}
+    for key, count in pairs:
+        label = label_name(str(key))
+        if type(count) not in (int, float) or count < 0 or count % 1:
+            raise TracekitError(f"client {name!r} has {count!r} of the label {label!r}, which is not a count.")
+        if label in counts:
+            raise TracekitError(f"client {name!r} has more than one count of the label {label!r}. Remove one.")
+        counts[label] = int(count)
+    return client_with(name, {label: count for label, count in counts.items() if count})
+
+
+def read_leaf(content: dict[str, Any], options: Options) -> Document:
     users, data, sizes = content["users"], content.get("user_data", {}), content.get("num_samples")
     if not (isinstance(users, list) and isinstance(data, dict) and all(isinstance(user, str | int) for user in users)):
         raise TracekitError("in LEAF's layout, `users` is a list of names and `user_data` an object.")
@@ -43,8 +101,14 @@ def read_leaf(content: dict[str, Any]) -> Document:
                 f"the user {user!r} has {len(labels):,} labels, but `num_samples` says {sizes[place]!r}."
             )
         clients.append({"id": user, "volume": len(labels), "label_counts": counted_labels(labels)})
+    held: Counter[str] = Counter()
+    for client in clients:
+        held.update(client.get("label_counts"))
     if data and any(client["label_counts"] is None for client in clients):
         log.info("Its targets are not classes, so only the volumes are kept.")
+        clients = [client | {"label_counts": None} for client in clients]
+    elif "y" not in (options.keep_columns or ()) and (kind := instead_of_classes(held)):
+        log.info("Its targets are %s, so only the volumes are kept. For classes, pass --keep-column y.", kind)
         clients = [client | {"label_counts": None} for client in clients]
     return {"clients": clients}
 

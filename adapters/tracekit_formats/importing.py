@@ -3,41 +3,55 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from tracekit.checks.findings import BrokenRules
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, check_keywords, public
 from tracekit.files import PathLike
 from tracekit.storage import from_document
 from tracekit.storage.documents import loads
 from tracekit.trace import Trace
 from tracekit.wording import counted
 from tracekit_formats.cells import MOST_BYTES, sheet_rows, text_rows
-from tracekit_formats.curves import read_curves
-from tracekit_formats.fleets import is_thesis_file, read_leaf, read_thesis
-from tracekit_formats.holdings import read_holdings
+from tracekit_formats.fleets import (
+    PFLLIB_KEY,
+    is_count_map,
+    is_thesis_file,
+    read_count_map,
+    read_leaf,
+    read_pfllib,
+    read_thesis,
+)
+from tracekit_formats.layouts import read_table
 from tracekit_formats.matrices import read_npy
-from tracekit_formats.merging import merged
+from tracekit_formats.merging import merged_files
 from tracekit_formats.options import Document, Options
-from tracekit_formats.samples import read_samples
-from tracekit_formats.sheets import Sheet, read_sheet
+from tracekit_formats.sheets import read_sheet
 
 log = logging.getLogger("tracekit")
 _MOST_FINDINGS = 50
-_FOR_TABLES = ("client_column", "label_column", "count_column", "where", "ignore_columns", "decimal")
+_FOR_TABLES = ("client_column", "label_column", "where", "decimal")
+_FOR_COLUMNS = ("count_column", "ignore_columns", "keep_columns")
 
 
+@public
 def import_trace(path: PathLike, *more: PathLike, **options: Any) -> Trace:
     """The trace in a CSV, TSV, .xlsx, .npy or JSON file, or in several that each hold a part of it.
 
     The keywords are the fields of `Options`, such as `client_column="center"` or `where="fold=train"`.
     """
-    chosen, paths = Options(**options), [Path(each).expanduser() for each in (path, *more)]
+    check_keywords("import_trace", options, [field.name for field in fields(Options)])
+    chosen = Options(**options)
+    held_out = [Path(each).expanduser() for each in chosen.evaluation or ()]
+    paths = [Path(each).expanduser() for each in (path, *more)]
+    paths = [each for each in paths if each not in held_out] + held_out
     suffixes = {each.suffix.lower() for each in paths}
     unused = {
         **dict.fromkeys(_FOR_TABLES if suffixes <= {".json", ".npy"} else (), "tables"),
+        **dict.fromkeys(_FOR_COLUMNS if suffixes == {".npy"} else (), "tables"),
         **({} if ".xlsx" in suffixes else {"sheet": ".xlsx files"}),
         **({} if ".json" in suffixes else {"data": "the thesis's client file"}),
     }
@@ -48,7 +62,9 @@ def import_trace(path: PathLike, *more: PathLike, **options: Any) -> Trace:
     for each in paths:
         with _concerning(each):
             traces.append(from_document(_read(each, chosen)))
-    trace = traces[0] if not more else from_document(merged([trace.to_dict() for trace in traces]))
+    trace = traces[0]
+    if len(paths) > 1 or held_out:
+        trace = from_document(merged_files(paths, [each.to_dict() for each in traces], held_out))
     # JSON may be an export, which must come back as it is.
     return (
         trace
@@ -96,33 +112,35 @@ def _read(path: Path, options: Options) -> Document:
     return _READERS.get(suffix, _text)(path, options)
 
 
-def _table(sheet: Sheet) -> Document:
-    options = sheet.options
-    if options.label_column is None and (number := sheet.with_role("round")) is not None:
-        return read_curves(sheet, sheet.titles[number])
-    label = sheet.with_role("label", options.label_column, "--label-column")
-    has_clients = options.label_column or options.count_column or sheet.client_column() is not None
-    return read_samples(sheet, label) if label is not None and has_clients else read_holdings(sheet)
-
-
 def _text(path: Path, options: Options) -> Document:
-    return _table(read_sheet(*text_rows(path, options), options))
+    return read_table(read_sheet(*text_rows(path, options), options))
 
 
 def _workbook(path: Path, options: Options) -> Document:
-    return _table(read_sheet(sheet_rows(path, options), None, options))
+    return read_table(read_sheet(sheet_rows(path, options), None, options))
 
 
-def _json(path: Path, options: Options) -> Document:
+def _json(path: Path, options: Options) -> Any:
     content = loads(path.read_bytes())
     if isinstance(content, dict) and "clients" not in content and is_thesis_file(content):
         return read_thesis(content, options)
     if options.data is not None:
         raise TracekitError("--data is only for the thesis's client file, and this is not one.")
-    if isinstance(content, dict) and "users" in content:
-        return read_leaf(content)
-    if isinstance(content, dict) and not get_close_matches("clients", [key.lower() for key in content], 1):
-        raise TracekitError("it has neither the key `clients`, as tracekit's JSON does, nor `users`, as LEAF's does.")
+    if not isinstance(content, dict):
+        return content
+    if "clients" not in content and is_count_map(content):
+        return read_count_map(content, options)
+    if options.count_column or options.ignore_columns:
+        log.info("%s has no columns, so --count-column and --ignore-column do not apply to it.", path)
+    if PFLLIB_KEY in content:
+        return read_pfllib(content)
+    if "users" in content:
+        return read_leaf(content, options)
+    if not get_close_matches("clients", [key.lower() for key in content], 1):
+        raise TracekitError(
+            "it has neither the key `clients`, as tracekit's JSON does, nor `users`, as LEAF's does, "
+            "and it is not PFLlib's config.json or {client: {label: count}}."
+        )
     return content
 
 

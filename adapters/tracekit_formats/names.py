@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from tracekit.errors import TracekitError
@@ -13,7 +13,7 @@ _HOLDERS = (
 )
 _TOTALS = "total|totals|totale|totaal|totaux|sum|summe|somme|suma|gesamt|gesamtergebnis|all|overall|subtotal"
 _ROLES = {
-    "client": rf"(?:{_HOLDERS})s?(?: ?(?:id|name|no|nr|number|index|idx))?|cid",
+    "client": rf"(?:{_HOLDERS})s?(?: ?(?:ids?|names?|no|nr|number|index|idx))?|cid",
     "id": "id|name|index|unnamed 0",
     "label": r"(?:label|class|target|category)(?: ?(?:id|name|index|idx))?|labels|classes|y",
     "round": r"(?:server |comm |communication |global )?(?:rounds?|rnd)(?: (?:id|no|number))?",
@@ -27,6 +27,18 @@ _ROLES = {
     "optimizer": "optimi[sz]er",
     "accumulation": "accumulation",
 }
+_SPLITS = {"train": "train|training", "evaluate": "test|testing|val|valid|validation|eval|evaluation|dev|hold ?out"}
+# Numbers alone cannot tell these from counts. A title is judged by its last word, so `speed limit` stays a label.
+_AGE = r"(?:.* )?(?:ages?|alter|edad|eta|idade|leeftijd|возраст|年龄|年齢)(?: (?:at|in) .*| years?| yrs?)?"
+_IDENTIFIER = (
+    r"(?:.* )?(?:ids?|uid|uuid|nr|code)|(?:patient|subject|case|sample|image|record) ?(?:id|no|number)"
+    r"|pa[tcz]iente?|subject|file|mrn"
+)
+_MEASURE = (
+    r"(?:.* )?(?:year|date|dob|zip|postcode|plz|lat|lon|latitude|longitude|start|end|time|duration|seconds|speed"
+    r"|latency|bandwidth|computation|compute|communication|memory|cores|weight|height|price|percent|pct)"
+    r"|.+ (?:ms|sec|[kmg]b|[kmg]bps|[kmg]bit|[mg]hz|kg|cm|mm|km)|(?:mean|median|avg|average|pct|percent) .+"
+)
 _GROUPS = {
     "central": "central|centralized|centralised|test|global|server",
     "train": "train|training|fit",
@@ -69,8 +81,65 @@ def mentions_setting(title: str) -> bool:
     return bool(re.search(r"\b(?:batch|batches|batchsize|epochs?)\b", folded(title)))
 
 
-def is_split(title: str) -> bool:
-    return bool(re.fullmatch(r"(?:n |num )?(?:train|test|val|valid|validation|eval)(?:ing)?(?: set)?", folded(title)))
+def is_private(title: str) -> bool:
+    """Whether the column holds ages or identifiers.
+
+    >>> [is_private(title) for title in ("Age (years)", "patientID", "age-related", "pyramid")]
+    [True, True, False, False]
+    """
+    return is_age(title) or is_identifier(title)
+
+
+def is_age(title: str) -> bool:
+    return bool(re.fullmatch(_AGE, folded(re.sub(r"\(\D*\)", "", title))))
+
+
+def is_identifier(title: str) -> bool:
+    return bool(re.fullmatch(_IDENTIFIER, folded(title)))
+
+
+def is_measure(title: str) -> bool:
+    """Whether the title names something that is measured, or ends in a unit."""
+    return any(re.fullmatch(_MEASURE, folded(text)) for text in (title, re.sub(r"\(.*\)", "", title)))
+
+
+def counts_samples(title: str) -> bool:
+    """
+    >>> [counts_samples(title) for title in ("dataset_size", "No. of patients", "model_size")]
+    [True, True, False]
+    """
+    before = r"(?:(?:n|nb|num|number|no|of|total|train|training|local|data|set|dataset|sample) )*"
+    words = rf"{before}(?:size|samples|examples|images|patients|cases|records|rows|counts?|freq|frequency)(?: count)?"
+    return bool(re.fullmatch(words, folded(title)))
+
+
+def are_serial(names: Collection[str]) -> bool:
+    """Whether these differ from each other only as the numbers or checksums of records do.
+
+    >>> are_serial(["P001", "P002"]), are_serial(["a3f09c1d77e2", "0b9d41c6e5aa"]), are_serial(["Pixel 4", "iPad 9"])
+    (True, True, False)
+    """
+    shapes = {re.sub(r"[0-9a-fA-F-]{12,}|[0-9]+", "000", name) for name in names}
+    return len(shapes) == 1 and all(len(re.findall("[0-9]", name)) > 1 for name in names)
+
+
+@lru_cache(4096)
+def split_of(text: str) -> str | None:
+    """`train` or `evaluate`, if this is the name of a split."""
+    words = folded(text).removesuffix(" set")
+    return next((split for split, pattern in _SPLITS.items() if re.fullmatch(pattern, words)), None)
+
+
+def splits_in(text: str) -> set[str]:
+    """The splits that the words of `text` name."""
+    return {split for word in re.split("[ 0-9]+", folded(text)) if (split := split_of(word))}
+
+
+def named_alike(name: str, names: Collection[str]) -> bool:
+    """Whether `name` is one of a series among `names`, such as `class3` or `B`."""
+    stem = re.sub("[0-9]+", "", name)
+    twins = sum(re.sub("[0-9]+", "", other) == stem for other in names)
+    return twins > 1 or all(len(other) == 1 for other in names)
 
 
 def is_statistic(name: str) -> bool:

@@ -17,10 +17,10 @@ _PATTERNS = {
 
 
 def parse(text: str, mark: str) -> float | None:
-    """`text` as a number with this decimal mark. A percent sign is dropped, and changes nothing.
+    """`text` as a number with this decimal mark. A percentage is the fraction that it stands for.
 
     >>> parse("1.234,5", ","), parse("1.234,5", "."), parse("12 %", ".")
-    (1234.5, None, 12.0)
+    (1234.5, None, 0.12)
     """
     text = text.replace("−", "-")
     if _NOT_FINITE.fullmatch(text):
@@ -28,7 +28,11 @@ def parse(text: str, mark: str) -> float | None:
     if not (match := _PATTERNS[mark].fullmatch(text)):
         return None
     whole = re.sub("[^0-9]", "", match["whole"])
-    return float(f"{'-' * text.startswith('-')}0{whole}.{match['part'] or 0}{match['power'] or ''}")
+    part = match["part"] or "0"
+    if text.endswith("%"):
+        # Moving the point keeps 0.9% at 0.009, which a division does not.
+        whole, part = whole[:-2], whole[-2:].zfill(2) + part
+    return float(f"{'-' * text.startswith('-')}0{whole}.{part}{match['power'] or ''}")
 
 
 def is_number(text: str) -> bool:
@@ -44,8 +48,6 @@ def read_numbers(texts: Collection[str], delimiter: str | None, mark: str | None
 
     Where both fit and disagree, as for 1.234, the mark under which they are whole numbers wins if they are `counts`.
     """
-    if mark not in (None, *_PATTERNS):
-        raise TracekitError(f"--decimal is . or , and not {mark!r}.")
     readings = {each: {text: parse(text, each) for text in texts} for each in ([mark] if mark else _PATTERNS)}
     unread = [min((text for text in texts if values[text] is None), default=None) for values in readings.values()]
     fitting = [

@@ -1,9 +1,10 @@
 """What can be said about a file that is imported."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
+from tracekit.errors import TracekitError, check_type
 from tracekit.files import PathLike
 
 Document = dict[str, Any]
@@ -17,12 +18,16 @@ class Options:
     client_column: str | None = None
     """The column of client ids, or "none" to number the rows."""
     label_column: str | None = None
-    """The column of labels, in a table with one row a sample."""
+    """The column of labels, in a table with one row a sample, or "none" to keep only the volumes."""
     count_column: str | None = None
-    """In such a table, the column that says how many samples a row stands for."""
+    """The column that says how many samples a row stands for, or "none" if each is one."""
     where: str | Sequence[str] | Mapping[str, Any] | None = None
     """Keep only the rows with these values, each given as COLUMN=VALUE."""
     ignore_columns: Sequence[str] | None = None
+    keep_columns: Sequence[str] | None = None
+    """Columns to take as they stand, whatever they look like: as a label's counts, as classes, or as custom values."""
+    evaluation: Sequence[PathLike] | None = None
+    """Further files, whose counts are those of evaluation samples."""
     sheet: str | None = None
     """The worksheet of an .xlsx file that has several."""
     encoding: str = "utf-8"
@@ -32,3 +37,21 @@ class Options:
     """Whether ids and labels that differ only in letter case are meant to be different."""
     data: PathLike | None = None
     """The data set that the sample indices in the thesis's client file point into."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            check_type(f"import_trace(): {field.name}", getattr(self, field.name), field.type)
+        if self.decimal not in (None, ".", ","):
+            raise TracekitError(f"--decimal is . or , and not {self.decimal!r}.")
+
+    def conditions(self) -> list[tuple[str, str]]:
+        """`where`, as pairs of a title and a value."""
+        if isinstance(self.where, Mapping):
+            return [(str(title), str(value)) for title, value in self.where.items()]
+        pairs = []
+        for condition in [self.where] if isinstance(self.where, str) else self.where or ():
+            title, equals, value = condition.partition("=")
+            if not equals:
+                raise TracekitError(f"--where needs COLUMN=VALUE, such as fold=train, not {condition!r}.")
+            pairs.append((title.strip(), value.strip()))
+        return pairs

@@ -1,8 +1,9 @@
 """A table as people save it, with its header found and its clutter left out."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, dropwhile, islice, zip_longest
 
 from tracekit.errors import TracekitError
@@ -13,6 +14,8 @@ from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Options
 
 log = logging.getLogger("tracekit")
+_NOTE = re.compile(r"^\W|:|\S+ \S+ \S+")
+"""What tells a remark right under the table from the first cell of a row that was cut off."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,20 @@ class Sheet:
         found = self.with_role("client", self.options.client_column, "--client-column")
         return self.with_role("id", flag="--client-column") if found is None else found
 
+    def kept(self) -> set[int]:
+        """The columns that the user has vouched for."""
+        return {self.named(title, "--keep-column") for title in self.options.keep_columns or ()}
+
+    def filtered(self, column: int) -> bool:
+        """Whether the user has chosen rows by this column."""
+        return any(folded(title) == folded(self.titles[column]) for title, _ in self.options.conditions())
+
+    def peek(self, count: int) -> tuple["Sheet", list[Row]]:
+        """The first rows, and a sheet from which they can be read again."""
+        rows = iter(self.rows)
+        head = list(islice(rows, count))
+        return replace(self, rows=chain(head, rows)), head
+
     def place(self, row: Row, column: int) -> str:
         return f"line {row.line}, column {self.titles[column]!r}"
 
@@ -58,15 +75,17 @@ def read_sheet(rows: Iterator[Row], delimiter: str | None, options: Options) -> 
     if start + 1 < len(head) and _continues(head[start][0], head[start + 1][0]):
         start += 1
     header = _completed(head[start][0], head[start - 1][0]) if start else head[0][0]
-    body = _body(header, chain(head[start + 1 :], filled))
     # A table that starts further right has empty columns before it. One untitled column may hold ids.
     first = next(place for place, cell in enumerate(header.cells) if cell)
     if first and any(any(row.cells[first - 1 : first]) for row, _ in head[start + 1 :]):
         first -= 1
-    sheet = Sheet(header.cells, body, delimiter, options)
+    sheet = Sheet(header.cells, (), delimiter, options)
     ignored = {sheet.named(title, "--ignore-column") for title in options.ignore_columns or ()}
+    # A workbook does not store the empty cells at a row's end, and cannot be cut off.
+    needed = _needed_cells(header, [row for row, _ in head[start + 1 :]], ignored) if delimiter else 0
+    body = _body(header, chain(head[start + 1 :], filled), needed)
     kept = [place for place in range(first, _extent(header.cells)) if place not in ignored]
-    chosen = _chosen(sheet, options.where) if options.where else body
+    chosen = _chosen(replace(sheet, rows=body)) if options.where else body
     if kept == list(range(len(header.cells))):
         return Sheet(header.cells, chosen, delimiter, options)
     narrowed = (Row(row.line, [row.cells[place] for place in kept]) for row in chosen)
@@ -140,19 +159,38 @@ def _completed(header: Row, above: Row) -> Row:
     return Row(header.line, [own or (upper if role_of(upper) not in (None, "label") else "") for own, upper in pairs])
 
 
-def _body(header: Row, rows: Iterable[tuple[Row, bool]]) -> Iterator[Row]:
+def _needed_cells(header: Row, head: Sequence[Row], ignored: set[int]) -> int:
+    """How many cells a whole row has. Remarks, and metrics of only some rounds, may be left off its end."""
+    by_round = any(role_of(title) == "round" for title in header.cells)
+    needed = _extent(header.cells)
+    while needed > 1:
+        cells = [row.cells[needed - 1] for row in head if len(row.cells) >= needed]
+        left_off = any(1 < len(row.cells) < needed for row in head[:-1]) or not cells
+        if needed - 1 not in ignored and not (left_off and (by_round or (cells and not any(map(is_number, cells))))):
+            break
+        needed -= 1
+    return needed
+
+
+def _body(header: Row, rows: Iterable[tuple[Row, bool]], needed: int) -> Iterator[Row]:
     width, extent, notes = len(header.cells), _extent(header.cells), list[Row]()
     for row, after_gap in rows:
         cells = row.cells
         if cells == header.cells:
             continue
-        if extent > 1 and (after_gap or notes or len(cells) == 1) and sum(map(bool, cells)) == 1:
+        set_apart = after_gap or notes or (len(cells) == 1 and _NOTE.search(cells[0]))
+        if extent > 1 and set_apart and sum(map(bool, cells)) == 1:
             notes.append(row)
             continue
         if notes:
             raise TracekitError(
                 f"line {notes[0].line} holds only {''.join(notes[0].cells)!r}, in the middle of the table. "
                 "Fill in the row or remove it."
+            )
+        if len(cells) < needed:
+            raise TracekitError(
+                f"line {row.line} ({listed(cells, 3)}) has {counted(len(cells), 'cell')}, and the header on line "
+                f"{header.line} has {extent}. The file may be cut off. Complete the row or remove it."
             )
         if any(cells[extent:]):
             raise TracekitError(
@@ -164,16 +202,11 @@ def _body(header: Row, rows: Iterable[tuple[Row, bool]]) -> Iterator[Row]:
         log.info("Left out the text under the table, from line %s on.", notes[0].line)
 
 
-def _chosen(sheet: Sheet, where: str | Sequence[str] | Mapping[str, object]) -> Iterator[Row]:
+def _chosen(sheet: Sheet) -> Iterator[Row]:
     """The rows that have, in each named column, one of the values given for it."""
-    if isinstance(where, Mapping):
-        where = [f"{title}={value}" for title, value in where.items()]
     wanted: dict[int, set[str]] = {}
-    for condition in [where] if isinstance(where, str) else where:
-        title, equals, value = condition.partition("=")
-        if not equals:
-            raise TracekitError(f"--where needs COLUMN=VALUE, such as fold=train, not {condition!r}.")
-        wanted.setdefault(sheet.named(title.strip(), "--where"), set()).add(value.strip())
+    for title, value in sheet.options.conditions():
+        wanted.setdefault(sheet.named(title, "--where"), set()).add(value)
     same = str if sheet.options.case_sensitive else str.casefold
     wanted = {column: {same(label_name(value)) for value in values} for column, values in wanted.items()}
     seen: dict[int, dict[str, bool]] = {column: {} for column in wanted}

@@ -1,18 +1,14 @@
 """Rows and columns that sum up the others, and would count their samples twice."""
 
-import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tracekit.errors import TracekitError
 from tracekit_formats.cells import Row
 from tracekit_formats.columns import Floats, numbers_in
-from tracekit_formats.names import folded, is_statistic, is_total, mentions_total
+from tracekit_formats.names import counts_samples, folded, is_statistic, is_total, mentions_total, named_alike
 from tracekit_formats.sheets import Sheet
-
-log = logging.getLogger("tracekit")
 
 
 def summary_rows(rows: Sequence[Row], key: int) -> tuple[list[Row], list[Row]]:
@@ -30,19 +26,21 @@ def _repeats(row: Row, rows: Sequence[Row], key: int) -> bool:
     return all(any(other.cells[column] == row.cells[column] for other in rows if other is not row) for column in filled)
 
 
-def sum_among(lines: Floats, names: Sequence[str], what: str) -> int | None:
-    """Which of `lines`, the first or the last, is the sum of the others under a name such as `All 3` or `Toplam`."""
-    for place in (len(lines) - 1, 0) if len(lines) > 1 else ():
-        if not lines[place].any() or not np.array_equal(2 * lines[place], lines.sum(0)):
+def sum_among(lines: Floats, names: Sequence[str], places: Iterable[int]) -> tuple[int | None, bool]:
+    """Which of the `lines` at these `places` is the sum of the others, and whether that can hardly be chance.
+
+    By design, one client may hold just what some others do. It is then named like them, or the sums are trivial.
+    """
+    totals = lines.sum(0)
+    for place in places if len(lines) > 1 else ():
+        if not lines[place].any() or not np.array_equal(2 * lines[place], totals):
             continue
-        # By design, one client may hold just what some others do. It is then named like them, or the sums are trivial.
-        stems = [re.sub("[0-9]+", "", name) for name in names]
-        alike = stems.count(stems[place]) > 1 or all(len(name) == 1 for name in names)
+        if mentions_total(names[place]) or (len(lines) > 2 and counts_samples(names[place])):
+            return place, True
         real_sums = np.unique(lines[place][np.count_nonzero(lines, axis=0) > 2])
-        if mentions_total(names[place]) or (not alike and len(real_sums) > 1 and sum(lines.shape) > 5):
-            log.info("Left out the %s %r, which is the sum of the others.", what, names[place])
-            return place
-    return None
+        if real_sums.size and not named_alike(names[place], names):
+            return place, real_sums.size > 1
+    return None, False
 
 
 def check_totals(sheet: Sheet, totals: Sequence[Row], columns: Sequence[int], samples: int) -> None:

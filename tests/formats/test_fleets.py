@@ -14,6 +14,7 @@ import tracekit
 from tracekit import TracekitError
 from tracekit_formats import from_history, from_partitioner, from_result, import_trace
 
+PFLLIB = "Size of samples for labels in clients"
 THESIS = {"0": {"cid": 0, "idxs": [0, 1, 3], "batch_size": 16, "local_epoch": 7, "data_volume": 3, "data_labels": 2}}
 
 
@@ -37,6 +38,45 @@ def test_leaf_labels_written_as_floats_are_classes(read):
 def test_leaf_regression_targets_give_only_a_volume(read):
     (client,) = read(leaf(1.0, 0.25)).clients
     assert (client.volume, client.label_counts) == (2, None)
+
+
+def test_leaf_prices_are_not_classes(read):
+    assert read(leaf(250_000, 310_000)).clients[0].label_counts is None
+    assert read(leaf(250, 310), keep_columns=["y"]).clients[0].label_counts == {"250": 1, "310": 1}
+
+
+@pytest.mark.parametrize(("one", "other"), [("0", "1"), ("cat", "dog")])
+def test_counts_by_client_and_label(read, one, other):
+    trace = read({"client1": {one: 40, other: 5.0}, "users": {other: 30}, "idle": {}})
+    assert [client.label_counts for client in trace.clients] == [{one: 40, other: 5}, {other: 30}, {}]
+
+
+def test_a_total_among_counts_by_client_is_no_label(read):
+    trace = read({"a": {"cat": 4, "dog": 5, "total": 9}, "b": {"cat": 1, "total": 1}})
+    assert [client.label_counts for client in trace.clients] == [{"cat": 4, "dog": 5}, {"cat": 1}]
+
+
+def test_pfllib_config(read):
+    trace = read({"num_clients": 2, PFLLIB: [[[0, 40], [1, 5]], [[1, 30]]], "batch_size": 10})
+    assert {client.id: client.label_counts for client in trace.clients} == {"0": {"0": 40, "1": 5}, "1": {"1": 30}}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"0": {"computation": 120, "communication": 3400}}, "hardly a label"),
+        ({"P001": {"age": 61, "stage": 2}}, "'age' is hardly a label"),
+        ({"a": {"0": 0.25, "1": 0.75}}, "not a count"),
+        ({"a": {"0": float("nan")}}, "not a count"),
+        ({"a": [3, 17, 4]}, "neither the key"),
+        ({"num_clients": 3, PFLLIB: [[[0, 4]]]}, "`num_clients` is 3"),
+        ({PFLLIB: [[0, 4]]}, "label, count"),
+        ({PFLLIB: [[[0, 4], [0, 1]]]}, "more than one count"),
+    ],
+)
+def test_json_that_holds_no_counts_is_refused(read, content, cause):
+    with pytest.raises(TracekitError, match=cause):
+        read(content)
 
 
 def test_the_thesis_file_gives_exact_counts_only_from_its_own_data_set(read, tmp_path):

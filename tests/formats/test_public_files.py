@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public files are 
     ("name", "clients", "samples", "labels", "first"),
     [
         ("femnist-label-counts.npy", 3382, 338_378, 10, None),
-        ("isic2019-samples.csv", 6, 23_247, 8, 12_413),
+        ("isic2019-samples.csv", 6, 18_597, 8, 9930),
         ("fedlab-partition-report.csv", 10, 60_000, 10, 6968),
         ("leaf-synthetic.json", 30, 1084, 10, 8),
         ("thesis-clients.json", 25, 50_000, 0, 2105),
@@ -32,6 +32,11 @@ def test_a_fleet_has_its_published_size_and_replays(name, clients, samples, labe
     trained = {client.id: client.volume for client in result.clients if client.volume is not None}
     assert len(trained) == 5
     assert trained.items() <= volumes.items()
+
+
+def test_isic_folds_add_up_to_the_published_sizes():
+    clients = import_trace(DATA / "isic2019-samples.csv").clients
+    assert [client.volume + client.eval_volume for client in clients] == [12_413, 3954, 3363, 2259, 819, 439]
 
 
 def test_isic_training_fold():

@@ -18,15 +18,6 @@ HELD = {
 }
 
 
-@pytest.fixture
-def read(tmp_path):
-    def run(text, name="table.csv", **options):
-        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-        return import_trace(tmp_path / name, **options)
-
-    return run
-
-
 def held(trace):
     return {client.id: (client.batch_size, client.volume, client.label_counts) for client in trace.clients}
 
@@ -197,15 +188,16 @@ def test_a_row_without_counts_is_unknown_and_not_empty(read):
 def test_rows_of_samples_are_counted_and_can_be_chosen(read):
     text = "file,hosp,dx,fold\n1,B,1.0,train\n2,A,0,Train\n3,A,1,train\n4,A,1,test\n5,A,1,val\n"
     options = {"client_column": "hosp", "label_column": "dx"}
-    assert counts(read(text, **options)) == {"A": {"0": 1, "1": 3}, "B": {"1": 1}}
-    assert counts(read(text, where=["fold=train", "fold=val"], **options)) == {"A": {"0": 1, "1": 2}, "B": {"1": 1}}
+    assert counts(read(text, ignore_columns=["fold"], **options)) == {"A": {"0": 1, "1": 3}, "B": {"1": 1}}
+    chosen = read(text, where=["fold=train", "fold=val"], ignore_columns=["fold"], **options)
+    assert counts(chosen) == {"A": {"0": 1, "1": 2}, "B": {"1": 1}}
     with pytest.raises(TracekitError, match="no row has 'trian'"):
         read(text, where="fold=trian", **options)
 
 
 def test_round_tables_get_the_metric_names_of_a_replay(read):
     trace = read("Round;Test Acc (%);train_loss\n2;50,5%;0,5\n1;9,95%;1,25\n")
-    assert curves(trace) == {"central.accuracy": {1: 9.95, 2: 50.5}, "train.loss": {1: 1.25, 2: 0.5}}
+    assert curves(trace) == {"central.accuracy": {1: 0.0995, 2: 0.505}, "train.loss": {1: 1.25, 2: 0.5}}
 
 
 def test_a_gap_is_a_round_without_evaluation_but_stopping_for_good_is_divergence(read):
@@ -270,6 +262,8 @@ TITLES = [
     "metric",
     "value",
     "status",
+    "split",
+    "age",
 ]
 CELLS = [
     "",
@@ -287,6 +281,10 @@ CELLS = [
     "9" * 30,
     "a",
     "Total",
+    "train",
+    "test",
+    "NA",
+    "2019",
     "5%",
     '"',
 ]

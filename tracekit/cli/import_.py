@@ -16,10 +16,18 @@ def command(
     files: Annotated[list[Path], typer.Argument(help="One file, or several that each hold a part of the trace.")],
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Default: the file's name with .h5.")] = None,
     client_column: Annotated[str | None, typer.Option(help="The column of ids, or none to number the rows.")] = None,
-    label_column: Annotated[str | None, typer.Option(help="The column of labels, where each row is a sample.")] = None,
-    count_column: Annotated[str | None, typer.Option(help="How many samples each such row stands for.")] = None,
+    label_column: Annotated[
+        str | None, typer.Option(help="The column of labels, where each row is a sample, or none for volumes only.")
+    ] = None,
+    count_column: Annotated[
+        str | None, typer.Option(help="How many samples each row stands for, or none if each is one.")
+    ] = None,
     where: Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Keep only these rows.")] = None,
     ignore_columns: Annotated[list[str] | None, typer.Option("--ignore-column", help="Leave this column out.")] = None,
+    keep_columns: Annotated[
+        list[str] | None, typer.Option("--keep-column", help="Take this doubtful column as it stands.")
+    ] = None,
+    evaluation: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A file of evaluation samples.")] = None,
     sheet: Annotated[str | None, typer.Option(help="The worksheet, where a workbook has several.")] = None,
     encoding: Annotated[str, typer.Option(help="The encoding of a text file.")] = "utf-8",
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, where it is in doubt.")] = None,
@@ -29,7 +37,7 @@ def command(
     ] = None,
     force: Force = False,
 ) -> None:
-    """Make a trace from tables (CSV, TSV, xlsx, npy) or JSON (tracekit's, LEAF's, the thesis's).
+    """Make a trace from tables (CSV, TSV, xlsx, npy) or JSON (counts, tracekit's, LEAF's, PFLlib's, the thesis's).
 
     Several FILES, such as a table of clients and a table of rounds, make one trace.
     """
@@ -38,13 +46,17 @@ def command(
     from tracekit_formats import import_trace
     from tracekit_formats.names import natural
 
-    path = output_path(output, f"{files[0].stem}.h5", force=force)
+    default = Path(f"{files[0].stem}.h5")
+    if output:
+        output_path(output, str(default), force=force, inputs=[*files, *(evaluation or ()), *filter(None, [data])])
     trace = import_trace(*files, **options)
-    save(trace, path, force=force)
-    volumes, labels = trace.client_table.numbers("volume"), trace.client_table.maps("label_counts").keys
+    path = save(trace, output or default, force=force, numbered=not output)
+    labels = trace.client_table.maps("label_counts").keys
     parts = [counted(len(trace.clients), "client")] * bool(len(trace.clients) or not len(trace.rounds))
-    if volumes.mask.any():
-        parts.append(counted(sum(volumes.values[volumes.mask].tolist()), "sample"))
+    for field, noun in (("volume", "sample"), ("eval_volume", "evaluation sample")):
+        volumes = trace.client_table.numbers(field)
+        if volumes.mask.any():
+            parts.append(counted(sum(volumes.values[volumes.mask].tolist()), noun))
     if len(labels):
         parts.append(f"{counted(len(labels.names), 'label')} ({listed(sorted(labels.names, key=natural), 12)})")
     if len(trace.rounds):
