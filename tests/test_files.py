@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tracekit import files
 from tracekit.errors import TracekitError
 from tracekit.files import output_path, write_atomically, write_numbered
 from tracekit.storage import load, save
@@ -78,6 +79,30 @@ def test_an_error_names_the_output_and_not_a_temporary_file(tmp_path):
     with pytest.raises(NotADirectoryError) as error:
         write_atomically(tmp_path / "file" / "out.h5", b"")
     assert error.value.filename == str(tmp_path / "file" / "out.h5")
+
+
+@pytest.mark.parametrize(("command", "name"), [(["synth"], "fleet.h5"), (["report", "in.h5"], "report.html")])
+def test_a_command_that_is_overtaken_replaces_nothing(command, name, cli, tmp_path, monkeypatch):
+    save(Trace([{"id": "a", "volume": 3}]), tmp_path / "in.h5")
+    staged = files._staged
+
+    def overtaken(path, content):
+        path.write_text("another's")
+        return staged(path, content)
+
+    monkeypatch.setattr(files, "_staged", overtaken)
+    outcome = cli(*command)
+    assert outcome.code == 0 and f"Wrote {name.replace('.', '-2.')}" in outcome.out + outcome.err
+    outcome = cli(*command, "-o", "named")
+    assert outcome.code == 2 and "already exists" in outcome.err
+    assert (tmp_path / name).read_text() == (tmp_path / "named").read_text() == "another's"
+
+
+@pytest.mark.parametrize("name", ["study.json", "runs/arm.h5"])
+def test_a_report_never_replaces_a_file_of_its_study(name, cli, tmp_path):
+    for each in ("study.json", "runs/arm.h5"):
+        write_atomically(tmp_path / "study" / each, b"{}")
+    assert "is an input" in cli("report", "study", "-o", f"study/{name}", "--force").err
 
 
 KILLED = """

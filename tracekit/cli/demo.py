@@ -32,8 +32,8 @@ def command(
 
     with as_file(files("tracekit.cli") / "demo.h5") as bundled:
         recorded = load(bundled)
-    if output:
-        save(recorded, output_path(output, "demo.h5", force=force), force=force)
+        if output:
+            save(recorded, output_path(output, "demo.h5", force=force, inputs=[bundled]), force)
     # Each replay's notes would say the same as the summary below.
     logging.getLogger("tracekit").setLevel(logging.WARNING)
     runs = {"the deployment": recorded}

@@ -24,9 +24,9 @@ def command(
     from tracekit.storage import save
     from tracekit.synthesis import synth
 
-    path = output_path(output, "fleet.h5", force=force)
+    output_path(output, "fleet.h5", force=force)  # A taken name is refused before the work.
     trace = synth(clients, alpha, samples, classes, seed)
-    save(trace, path, force=force)
+    path = save(trace, output or "fleet.h5", force, numbered=output is None)
     volumes = trace.client_table.numbers("volume").values
     out.print(
         f"Wrote {plain(path)}: {clients:,} clients with {volumes.min():,} to {volumes.max():,} samples each, "

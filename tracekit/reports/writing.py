@@ -6,7 +6,7 @@ from os import PathLike as OsPathLike
 from pathlib import Path
 
 from tracekit.errors import TracekitError
-from tracekit.files import PathLike, numbered, output_path, write_atomically
+from tracekit.files import PathLike, numbered, output_path, write_atomically, write_numbered
 from tracekit.reports.canvas import house_style, rendered
 from tracekit.reports.page import Plot, Section, html
 from tracekit.reports.study_file import STUDY_FILE
@@ -41,22 +41,34 @@ def report(
     """
     given = [inputs] if isinstance(inputs, Trace | str | OsPathLike) else inputs
     sources = [source if isinstance(source, Trace) else Path(source).expanduser() for source in given]
-    page = output_path(output, "report.html", force=force)
-    if page.exists() and any(isinstance(path, Path) and path.exists() and page.samefile(path) for path in sources):
-        raise TracekitError(f"{page} is one of the inputs. Choose another name for the page.")
+    read = _files_in(sources)
+    page = output_path(output, "report.html", force=force, inputs=read)
     folder = None if figures is None else Path(figures).expanduser()
     if folder and folder.is_file():
         raise TracekitError(f"{folder} is a file. Name a folder for the figures.")
     with house_style():
         title, sections = _contents(sources)
-        plots = _figure_files(sections, folder, force) if folder else {}
-        files = {page: html(title, sections).encode(errors="replace")}
-        files |= {
+        plots = _figure_files(sections, folder, force, read) if folder else {}
+        text = html(title, sections).encode(errors="replace")
+        pictures = {
             path: plot.png if path.suffix == ".png" else rendered(plot.figure, "pdf") for path, plot in plots.items()
         }
-    for path, content in files.items():
-        write_atomically(path, content)
+    if output is None:
+        page = write_numbered(Path("report.html"), text)
+    else:
+        write_atomically(page, text, replace=force)
+    for path, content in pictures.items():
+        write_atomically(path, content, replace=force)
     return page
+
+
+def _files_in(sources: Sequence[Trace | Path]) -> list[Path]:
+    """The files that a report may read: the traces, or a study's own file and its traces."""
+    files = [source for source in sources if isinstance(source, Path)]
+    for study in [file / STUDY_FILE if file.is_dir() else file for file in files]:
+        if study.name == STUDY_FILE and study.exists():
+            files += [study, *study.parent.rglob("*.h5")]
+    return files
 
 
 def _contents(sources: Sequence[Trace | Path]) -> tuple[str, list[Section]]:
@@ -82,12 +94,12 @@ def _names(sources: Sequence[Trace | Path]) -> list[str]:
     return [f"{own[-1]} ({position})" for position, own in enumerate(parts, 1)]
 
 
-def _figure_files(sections: Sequence[Section], folder: Path, force: bool) -> dict[Path, Plot]:
+def _figure_files(sections: Sequence[Section], folder: Path, force: bool, read: list[Path]) -> dict[Path, Plot]:
     files: dict[Path, Plot] = {}
     for plot in (block for section in sections for block in section.blocks if isinstance(block, Plot)):
         # Metrics give their names to files, and may hold anything.
         stem = re.sub(r"[^a-z0-9]+", "-", plot.name.lower())[:60].strip("-")
         for kind in ("png", "pdf"):
             path = next(path for path in numbered(folder / f"{stem}.{kind}") if path not in files)
-            files[output_path(path, path.name, force=force)] = plot
+            files[output_path(path, path.name, force=force, inputs=read)] = plot
     return files

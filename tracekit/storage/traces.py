@@ -83,6 +83,14 @@ def save(trace: Trace, path: PathLike, force: bool = False, *, numbered: bool = 
     return path
 
 
+def move(source: Path, target: Path) -> None:
+    """Put the finished trace at `source` in the place of `target`, in the same folder. It needs no room on the disk."""
+    old_journal = journal_of(target)
+    source.replace(target)
+    if old_journal:
+        old_journal.unlink(missing_ok=True)
+
+
 def remove(path: PathLike) -> None:
     """Delete the file at `path` if there is one, and its journal."""
     path = Path(path).expanduser()

@@ -149,7 +149,8 @@ class Writer:
         token = secrets.token_hex(6)
         content, path = _unfinished(trace, token, 0), self._wanted
         # The journal is there before the trace that names it, and readers find it under any trace's name.
-        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # A file in the folder's place gets a plainer error below.
+            path.parent.mkdir(parents=True, exist_ok=True)
         lines = journal.journal_path(path, token)
         lines.touch(exist_ok=False)
         try:
