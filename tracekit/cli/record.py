@@ -61,7 +61,7 @@ def command(
     Nodes need only Flower. The SuperLink's machine needs tracekit, and the trace is written there.
     """
     from tracekit.wording import counted
-    from tracekit_flower.recorder.running import record_app
+    from tracekit_flower.recorder.running import record_app, rounds_in
 
     passed = {"--run-config": run_config, "--federation-config": federation_config}
     arguments = [*context.args, *(["--federation", federation] if federation else [])]
@@ -86,5 +86,5 @@ def command(
     if (trace := recording.trace) is None:
         print(f"The trace is in {plain(recording.path)} on the SuperLink's machine.")
     else:
-        rounds = counted(int((trace.round_table.numbers("round").values > 0).sum()), "round")
+        rounds = counted(rounds_in(trace), "round")
         print(f"Recorded {rounds} of {counted(len(trace.clients), 'client')} in {plain(recording.path)}.")

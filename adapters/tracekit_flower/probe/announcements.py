@@ -27,7 +27,12 @@ def what_is_sent(phase: str, report: Mapping[str, Any], policy: Policy, protecti
     text = f"After {_ACTIVITY[phase]} this node sends: {', '.join(names)}."
     if policy.labels != "none":
         return f"{text} To send less, set tracekit-labels in the node config to noised, distinct or none."
-    return f"{text} It sends nothing about labels" + (f" (the app uses {protection})." if protection else ".")
+    if protection is None:
+        return f"{text} It sends nothing about labels."
+    return (
+        f"{text} It sends nothing about labels (the app uses {protection}). To send them anyway, pass "
+        '`labels="exact"` to the client\'s record(), or `--labels exact` to `tracekit record`.'
+    )
 
 
 def what_is_unknown(phase: str, profile: Mapping[str, Any], why_no_labels: str | None) -> str | None:

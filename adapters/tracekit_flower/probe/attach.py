@@ -21,7 +21,7 @@ def record_client(app: Any, **options: Any) -> Any:
     Parameters
     ----------
     labels : "exact", "noised", "distinct" or "none"
-        What is sent about labels. By default exact counts, but nothing under SecAgg, a DP mod or Opacus.
+        What is sent about labels. By default exact counts, but nothing under SecAgg or differential privacy.
     min_count : int
         Suppress label counts below this.
     epsilon : float
@@ -31,7 +31,7 @@ def record_client(app: Any, **options: Any) -> Any:
     label_key : str or int
         Where a batch holds its labels: a mapping's key or a tuple's position.
     update_norms : bool
-        Whether the norm of the update is kept. By default yes, but not under SecAgg, a DP mod or Opacus.
+        Whether the norm of the update is kept. By default yes, but not under SecAgg or differential privacy.
     client_id : str
         The id of a client that has no node config, as under `start_client`.
     announce : bool

@@ -103,6 +103,8 @@ class Call:
             inferred = self._inferred(weight)
             policy = self._policy()
             report.update(seconds=self.seconds, failed=failed, private=not policy.update_norms)
+            if self._protection() is not None:
+                report["protected"] = True
             if not failed:
                 report["steps"] = inferred.steps if self.steps is None else self.steps
                 if self.phase == "train" and policy.update_norms:

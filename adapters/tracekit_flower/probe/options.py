@@ -107,37 +107,43 @@ def _node_values(node_config: Mapping[str, Any]) -> dict[str, Any]:
     return _checked(given)
 
 
-def _lowered(policy: Policy, limits: Mapping[str, Any]) -> Policy:
-    asked = limits.get("labels") or policy.labels
-    if asked == "exact" and limits.get("epsilon"):
-        asked = "noised"
+def _strictest(limits: Sequence[Mapping[str, Any]]) -> Policy:
+    """The policy that keeps to every one of `limits`. Their order matters only for the label key."""
+
+    def given(name: str) -> list[Any]:
+        return [limit[name] for limit in limits if limit.get(name) is not None]
+
+    levels = {"exact", *given("labels"), *(["noised"] if given("epsilon") else [])}
     # Whoever asks for noise wants its guarantee, and a true number of distinct labels has none.
-    level = "none" if (policy.labels, asked) == ("distinct", "noised") else min(policy.labels, asked, key=LEVELS.index)
+    level = "none" if {"distinct", "noised"} <= levels else min(levels, key=LEVELS.index)
+    label_lists = given("label_list") or [()]
+    listed = set(label_lists[0]).intersection(*label_lists[1:])
     return Policy(
         labels=level,
-        update_norms=policy.update_norms and limits.get("update_norms") is not False,
-        min_count=max(filter(None, (policy.min_count, limits.get("min_count"))), default=None),
-        epsilon=min(filter(None, (policy.epsilon, limits.get("epsilon"))), default=None),
-        label_list=limits.get("label_list") or policy.label_list,
-        label_key=limits.get("label_key") or policy.label_key,
+        update_norms=all(given("update_norms")),
+        min_count=max(given("min_count"), default=None),
+        epsilon=min(given("epsilon"), default=None),
+        label_list=[name for name in label_lists[0] if name in listed],
+        label_key=next(reversed(given("label_key")), None),
     )
 
 
 def resolve(layers: Sequence[Options], node_config: Mapping[str, Any], protected: bool) -> Policy:
     """The strictest of the options of every wrapper around the app, and of the node's config."""
-    policy = Policy(
-        labels="exact" if not protected or any(layer.labels for layer in layers) else "none",
-        update_norms=not protected or any(layer.update_norms for layer in layers),
-    )
-    for layer in layers:
-        policy = _lowered(policy, vars(layer))
+    limits: list[Mapping[str, Any]] = [vars(layer) for layer in layers]
+    if protected and not any(layer.labels for layer in layers):
+        limits.append({"labels": "none"})
+    if protected and not any(layer.update_norms for layer in layers):
+        limits.append({"update_norms": False})
     try:
-        if limits := _node_values(node_config):
-            policy = _lowered(policy, limits)
+        policy = _strictest([*limits, _node_values(node_config)])
     except ValueError as error:
         return Policy("none", False, problem=f"In the node config, {error} No labels and no update norm are sent.")
     if policy.labels == "noised" and not (policy.epsilon and policy.label_list):
-        problem = "Noised labels need tracekit-epsilon and tracekit-label-list in the node config. No labels are sent."
+        problem = (
+            "Noised labels need tracekit-epsilon in the node config, and a tracekit-label-list that shares labels "
+            "with the app's list, if it has one. No labels are sent."
+        )
         return replace(policy, labels="none", problem=problem)
     return policy
 

@@ -55,7 +55,9 @@ def release(profile: dict[str, Any], field: str, policy: Policy, noised: dict[st
             if policy.min_count:
                 profile["min_count"] = policy.min_count
     else:
-        if policy.labels == "distinct" and field == "label_counts" and counts is not None:
+        # A minimum count hides the rare labels, and their number would give them away.
+        has_rare = any(count < (policy.min_count or 0) for count in (counts or {}).values())
+        if policy.labels == "distinct" and field == "label_counts" and counts is not None and not has_rare:
             profile["distinct_labels"] = len(counts)
             origins["distinct_labels"] = origins[field]
         origins[field] = "withheld"

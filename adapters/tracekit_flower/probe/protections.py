@@ -3,12 +3,13 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType
 from typing import Any
 
 from . import internals
+from .dp_settings import dp_setting
 
 OPACUS = "Opacus"
 _MAX_REACH = 1000
@@ -32,6 +33,12 @@ def in_app(owners: Iterable[Any]) -> str | None:
             if found := internals.protection_of(str(getattr(item, "__module__", ""))):
                 return found
     return None
+
+
+def in_settings(*tables: Mapping[str, Any]) -> str | None:
+    """Finds a setting of differential privacy in configs, or in the content of messages."""
+    key = next(filter(None, map(dp_setting, tables)), None)
+    return None if key is None else f"differential privacy, to judge by its setting {key!r:.100}"
 
 
 def may_use_opacus(owners: Iterable[Any]) -> bool:

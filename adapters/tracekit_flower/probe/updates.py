@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,13 @@ from flwr.app import Message
 Model = Mapping[str, bytes]
 """Serialized arrays by name. These are the app's own bytes, never copies."""
 
+Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
+"""Each array as it was sent and as it was returned."""
+
 _CHUNK = 1 << 16
+_NO_MODEL = re.compile("delta|diff(?!usion)|grad|update(?!d)", re.IGNORECASE)
+# Arrays of one size are told apart by their first values, and compared in groups of bounded size.
+_HEAD, _GROUP = 64, 256
 
 
 def models_in(message: Message) -> dict[str, Model]:
@@ -43,7 +50,7 @@ def view(data: bytes) -> np.ndarray | None:
     return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran else "C")
 
 
-def pairs(before: Model, after: Model) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def pairs(before: Model, after: Model) -> Pairs:
     """The floating-point arrays of two models, flat and by name. Empty unless the models correspond."""
     if before.keys() != after.keys():
         return {}
@@ -59,20 +66,74 @@ def pairs(before: Model, after: Model) -> dict[str, tuple[np.ndarray, np.ndarray
 
 
 def update_norm(sent: Mapping[str, Model], returned: Mapping[str, Model]) -> float | None:
-    """The L2 norm of the returned model minus the one sent. None unless the two correspond."""
-    before, after = (
-        next(iter(models.values())) if len(models) == 1 else models.get("arrays", {}) for models in (sent, returned)
-    )
+    """The L2 norm of the returned model minus the one sent. None unless what is returned is that model, trained."""
+    old_key, new_key = (next(iter(models)) if len(models) == 1 else "arrays" for models in (sent, returned))
+    if new_key != old_key and _NO_MODEL.search(new_key):
+        return None
+    return distance(pairs(sent.get(old_key, {}), returned.get(new_key, {})))
+
+
+def distance(arrays: Pairs) -> float | None:
+    """How far training has moved a model. None if the returned arrays do not look like the sent ones, moved."""
+    if not arrays:
+        return None
     with np.errstate(all="ignore"):
-        squares = [_squared_distance(old, new) for old, new in pairs(before, after).values()]
-    return math.sqrt(sum(squares)) if squares else None
+        moved, is_model = _judged(arrays)
+        if not is_model:
+            # BatchNorm's variances follow the data, and may fall to a fraction of what was sent. The weights decide.
+            signed = {name: pair for name, pair in arrays.items() if not (np.minimum(*pair) > 0).all()}
+            most = 2 * sum(old.size for old, _ in signed.values()) > sum(old.size for old, _ in arrays.values())
+            is_model = most and len(signed) < len(arrays) and _judged(signed)[1]
+        return moved if is_model and not _is_reordered(arrays) else None
 
 
-def _squared_distance(old: np.ndarray, new: np.ndarray) -> float:
-    total = 0.0
+def _judged(arrays: Pairs) -> tuple[float, bool]:
+    """The distance, and whether it is that of a model.
+
+    A trained model is nearer to the one sent than to zero, and a difference or a gradient is not. What dwarfs the sent
+    model, as a diverged one does, has much the same norm whichever it is, and so keeps it. So does the model with its
+    sign turned, which an attacker sends.
+    """
+    moved, size, blank = map(math.sqrt, np.sum([_squares(old, new) for old, new in arrays.values()], axis=0))
+    if not math.isfinite(moved):
+        return moved, True
+    if moved <= 1.02 * size:
+        return moved, blank <= 0.7 * moved
+    sent = math.sqrt(sum(_squares(old, old)[1] for old, _ in arrays.values()))
+    negated = size > 0.9 * sent and moved > 0.997 * (size + sent)
+    return moved, negated or moved >= 10 * sent
+
+
+def _squares(old: np.ndarray, new: np.ndarray) -> tuple[float, float, float]:
+    """The sums of squares of the change, of `new`, and of the change where `new` holds next to nothing of `old`."""
+    moved = size = blank = 0.0
     for start in range(0, new.size, _CHUNK):
-        difference = new[start : start + _CHUNK].astype(np.float64)
-        difference -= old[start : start + _CHUNK]
-        # Unlike `dot`, this wakes no BLAS threads, and its sum does not depend on their number.
-        total += float(np.einsum("i,i->", difference, difference))
-    return total
+        part = new[start : start + _CHUNK].astype(np.float64)
+        size += dot(part, part)
+        zeros = part == 0
+        part -= old[start : start + _CHUNK]
+        moved += dot(part, part)
+        if zeros.any():
+            part *= zeros
+            blank += dot(part, part)
+    return moved, size, moved if size < moved / 25 else blank
+
+
+def dot(first: np.ndarray, second: np.ndarray) -> float:
+    """Unlike NumPy's `dot`, this wakes no BLAS threads, and its sum does not depend on their number."""
+    return float(np.einsum("i,i->", first, second))
+
+
+def _is_reordered(arrays: Pairs) -> bool:
+    """Whether some arrays of one size have changed places: each is much nearer to another's sent values."""
+    by_size: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for old, new in arrays.values():
+        by_size.setdefault(old.size, []).append((old[:_HEAD], new[:_HEAD]))
+    for heads in (heads for size, heads in by_size.items() if size > 1 and len(heads) > 1):
+        for start in range(0, len(heads), _GROUP):
+            sent, returned = np.array(heads[start : start + _GROUP], np.float64).swapaxes(0, 1)
+            gaps = (returned**2).sum(1)[:, None] + (sent**2).sum(1) - 2 * np.einsum("ik,jk->ij", returned, sent)
+            displaced = np.abs(gaps.min(1)) < gaps.diagonal() / 10
+            if displaced.any() and displaced[gaps.argmin(1)[displaced]].all():
+                return True
+    return False

@@ -46,6 +46,7 @@ class _Recorded:
             app, context = internals.handling() or (None, context)
         owners = (app, internals.unwrapped(self._inner))
         protection = protections.on_stack() or protections.in_app(owners)
+        protection = protection or protections.in_settings(context.run_config, context.node_config)
         call = Call(phase, context, [self._options], {**standing, **declarations.declared_by(context)}, owners)
         call.protect(protection)
         return call
@@ -57,7 +58,8 @@ class RecordedApp(_Recorded, ClientApp):
     def __call__(self, message: Message, context: Context) -> Message:
         call, sent = None, {}
         with guarded("begin recording"):
-            sent, protection = models_in(message), internals.protection_in(message)
+            sent = models_in(message)
+            protection = internals.protection_in(message) or protections.in_settings(message.content)
             if call := self._begin(internals.phase_of(message), context):
                 call.protect(protection)
         if call is None:
@@ -66,6 +68,7 @@ class RecordedApp(_Recorded, ClientApp):
             reply = call.run(lambda: self._handle(message, context))
             with guarded("report on this client"):
                 if not reply.has_error():
+                    call.protect(protections.in_settings(reply.content))
                     wire.attach(reply, call.report(sent, models_in(reply), internals.weight_of(reply)))
                 elif (client_id := call.id_to_tag) is not None:
                     reply = wire.tagged_reply(message, reply, client_id)
@@ -131,12 +134,15 @@ class RecordedClient(_Recorded, Client):
         call, sent = None, {}
         with guarded("begin recording"):
             sent = {"parameters": legacy_model(ins)}
-            call = self._begin(phase, self._own_context, self._inner)
+            protection = protections.in_settings(ins.config)
+            if call := self._begin(phase, self._own_context, self._inner):
+                call.protect(protection)
         if call is None:
             return method(ins)
         try:
             result = call.run(lambda: method(ins))
             with guarded("report on this client"):
+                call.protect(protections.in_settings({"metrics": result.metrics}))
                 returned = {"parameters": legacy_model(result)}
                 report = call.report(sent, returned, result.num_examples, result.status.code.name != "OK")
                 status = replace(result.status, message=wire.status_with(result.status.message, report))

@@ -5,7 +5,9 @@ from time import monotonic
 from typing import Any
 
 from tracekit.schema import Round
+from tracekit_flower.probe.dp_settings import dp_setting
 from tracekit_flower.probe.internals import WEIGHT_KEYS
+from tracekit_flower.probe.updates import Model
 from tracekit_flower.recorder import profiles, values
 from tracekit_flower.recorder.exchanges import Answer, Exchange, Request
 from tracekit_flower.recorder.ledger import Ledger
@@ -34,14 +36,56 @@ class Book:
         self.steered = False
         """Whether a strategy's methods tell when to store a round, so that the Grid need not guess."""
         self.keeps_labels = self.keeps_norms = True
-        self.has_requests = self.has_successes = self.has_reports = self.has_central_metrics = False
+        self.on_privacy: Callable[[str], None] | None = None
+        """Called with the first sign of differential privacy. While it is None, as in a replay, none is looked for."""
+        self.replies_are_models: bool | None = None
+        """False if clients return differences or gradients. None until the server's use of the replies has told."""
+        self.has_trained = self.has_reports = self.has_central_metrics = False
         self._origin, self._offset, self._listed, self._usual_entries = monotonic(), 0, False, 0
         self._silences = Silences()
         self._latest: Round | None = None
+        self._unjudged: OpenRound | None = None
 
     @property
     def number(self) -> int:
         return self.current.number if self.current else 0
+
+    def look_for_privacy(self, settings: Mapping[Any, Any]) -> None:
+        """Look for a setting of differential privacy in a config, in metrics or in a message's content."""
+        key = dp_setting(settings) if self.on_privacy else None
+        if key is not None:
+            self.notice_privacy(f"its setting {key!r:.100}")
+
+    def notice_privacy(self, sign: str) -> None:
+        tell, self.on_privacy = self.on_privacy, None
+        if tell is not None:
+            tell(sign)
+
+    def withhold_labels(self) -> None:
+        """Leave out the labels that clients have sent, or will send, unaware of the app's differential privacy."""
+        self.keeps_labels = False
+        for member in self.roster.members():
+            member.timeline.withhold_labels()
+            member.last_said.clear()
+            self.roster.touched[member] = None
+
+    def withhold_norms(self) -> None:
+        """The same for update norms."""
+        self.keeps_norms = False
+        self.ledger.drop_norms()
+        if self.current is not None:
+            for entry in self.current.entries.values():
+                entry.pop("update_norm", None)
+            self.current.unsaved = True
+
+    def see_next_model(self, model: Model) -> None:
+        """Learn what clients return from the model that the server has made of the latest replies."""
+        answered = self._unjudged
+        if self.replies_are_models is None and answered is not None and model and model != answered.model:
+            self._unjudged = None
+            self.replies_are_models = answered.update.were_models(answered.model, model)
+            if self.replies_are_models is False:
+                self.withhold_norms()
 
     def restart(self) -> None:
         """A strategy starts counting from 1. After an earlier one, the trace counts on."""
@@ -109,7 +153,9 @@ class Book:
         if not requests:
             return []
         members = [self.roster.member(request.node, monotonic()) for request in requests]
-        first, self.has_requests = requests[0], True
+        first = requests[0]
+        if self.current is not None and not self.current.waiting:
+            self.see_next_model(first.model)
         if self.announced and self.current is not None:
             current = self.current
         elif first.number is not None:
@@ -131,12 +177,15 @@ class Book:
         if arrived is None:
             answer = Answer("timeout", answer.report)
         fill(exchange.entry, answer, arrived - exchange.sent if arrived is not None and answered else None)
-        if not self.keeps_norms:
+        asked_for = answer.report is not None and answer.report.protected
+        if self.replies_are_models is False or not (self.keeps_norms or asked_for):
             exchange.entry.pop("update_norm", None)
         current = self.current
         if current is not None and exchange.round == current.number:
             if answer.status == "ok" and exchange.model and answer.weight != 0:
-                current.update.add(exchange.model, answer.model, 1.0 if answer.weight is None else answer.weight)
+                weight = 1.0 if answer.weight is None else answer.weight
+                current.update.add(exchange.model, answer.model, weight, answer.report)
+                self._unjudged = current if self.replies_are_models is None else None
             current.end_wait(exchange, current.ended if arrived is None else monotonic())
         self._revise(exchange)
 
@@ -144,15 +193,15 @@ class Book:
         member, phase, report = exchange.member.current, exchange.entry["phase"], answer.report
         if answer.status in ("ok", "error"):
             member.alive = max(member.alive, exchange.sent)
-        self.has_successes |= answer.status == "ok"
         if report is not None:
             self.has_reports = True
             self.roster.identify(member, report.id)
-        said = (report.claims if report else {}, answer.weight)
+        keeps_labels = self.keeps_labels or (report is not None and report.protected)
+        said = (report.claims if report else {}, answer.weight, keeps_labels)
         if answer.status == "ok" and said != member.last_said.get(phase):
             member.last_said[phase] = said
             facts = profiles.facts_in(said[0], self.label_names)
-            facts = facts if self.keeps_labels else profiles.without_labels(facts)
+            facts = facts if keeps_labels else profiles.without_labels(facts)
             member.timeline.observe(exchange.round, profiles.with_weight(facts, phase, answer.weight))
             self.roster.touched[member] = None
 
@@ -168,6 +217,7 @@ class Book:
         kept, number = values.metrics(given), values.count(stated)
         if not kept:
             return
+        self.look_for_privacy({"metrics": kept})
         self.has_central_metrics |= group == "central"
         if number is not None and number + self._offset < self.number:
             self.ledger.fill_in(number + self._offset, group, kept)
@@ -199,7 +249,8 @@ class Book:
     def _store(self, current: OpenRound) -> None:
         self._count_nodes(current)
         self.settle()
-        self._latest = self.amend(Round.model_validate(current.fields(self._origin)))
+        self._latest = self.amend(Round.model_validate(current.fields(self._origin, self.keeps_norms)))
+        self.has_trained |= any(entry.phase == "train" and entry.status == "ok" for entry in self._latest.clients)
         self.ledger.put(self._latest)
         self._listed = current.unsaved = False
         self.ledger.write()

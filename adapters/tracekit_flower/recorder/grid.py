@@ -112,6 +112,8 @@ class RecordingGrid(GridWrapper):
                 self._book.answer(self._unanswered[message_id], answer, None)
 
     def _send(self, messages: list[Message]) -> Sent:
+        for content in {id(each.content): each.content for each in messages if each.has_content()}.values():
+            self._book.look_for_privacy(content)
         requests = requests_in(messages)
         if requests and self._roll_call:
             self._roll_call = False
@@ -143,6 +145,8 @@ class RecordingGrid(GridWrapper):
 
     def _read(self, reply: Message, without_id: dict[int, Exchange], now: float) -> None:
         report, metadata = take_report(reply), reply.metadata
+        if reply.has_content():
+            self._book.look_for_privacy(reply.content)
         # The SuperLink answers for a node that is slow or gone, so the sender says little.
         exchange = self._unanswered.pop(metadata.reply_to_message_id, None) or without_id.pop(
             metadata.src_node_id, None

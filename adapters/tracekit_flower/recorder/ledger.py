@@ -59,6 +59,18 @@ class Ledger:
             fields["metrics"][group] = metrics | fields["metrics"][group]
             self.put(Round.model_validate(fields))
 
+    def drop_norms(self) -> None:
+        """Take the update norms out of the stored rounds."""
+        for number in list(self._rounds):
+            fields = self.get(number)
+            dropped = [each.pop("update_norm", None) for each in (fields, *fields["clients"])]
+            if any(norm is not None for norm in dropped):
+                self.put(Round.model_validate(fields))
+
+    def saved_rounds(self) -> int:
+        """How many rounds, round 0 aside, are on disk as they are here."""
+        return sum(number > 0 and number not in self._backlog for number in self._rounds) if self._writer else 0
+
     def rename(self) -> None:
         """Give stored entries the ids that their clients have turned out to have."""
         renamed, first_rounds = {}, []
@@ -85,7 +97,7 @@ class Ledger:
 
     def open(self) -> None:
         """Claim the path."""
-        with self._writing():
+        with self._writing(warn=False):
             self._claimed()
 
     def write(self) -> None:
@@ -99,7 +111,7 @@ class Ledger:
 
     def close(self) -> None:
         if self.path is not None:
-            with self._writing():
+            with self._writing(warn=False):
                 self._append_backlog()
                 self._claimed().close(self.run, self._clients(), dropped=self._gone())
 
@@ -117,7 +129,6 @@ class Ledger:
         if self._writer is None:
             assert self.path is not None
             self._writer = self._open_writer(self.path, self.run)
-            self.path = self._writer.path
         return self._writer
 
     def _append_backlog(self) -> None:
@@ -142,15 +153,23 @@ class Ledger:
             self._dropped.difference_update(dropped)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, warn: bool = True) -> Iterator[None]:
         try:
             yield
             self.failure, self._retry_at = None, 0
         except OSError as error:
             self.failure, self._retry_at = error.with_traceback(None), len(self._backlog) * 9 // 8
             self._backlog = dict.fromkeys(self._backlog)
+            if warn:
+                self.warn_of_failure()
+        finally:
+            if self._writer is not None:  # It moves to a new name if someone replaces its file.
+                self.path = self._writer.path
+
+    def warn_of_failure(self) -> None:
+        if self.failure is not None:
             self.notes.warn(
                 "disk",
-                f"Cannot write the trace to {self.path}: {error.strerror or error}. Training goes on. "
-                "The rounds are kept in memory, and are written if that is put right before the run ends.",
+                f"Cannot write the trace to {self.path}: {self.failure.strerror or self.failure}. Training goes on, "
+                "but the rounds from here on are lost unless that is put right before the run ends.",
             )

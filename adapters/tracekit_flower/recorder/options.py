@@ -11,11 +11,10 @@ from typing import Any
 from tracekit.errors import TracekitError
 from tracekit.files import PathLike
 from tracekit.schema import Run
+from tracekit.wording import counted
 from tracekit_flower.recorder import values
 from tracekit_flower.recorder.notes import in_flower_log, logger
 from tracekit_flower.recorder.recorder import Recorder
-
-_SERVER_SIDE_PRIVACY = ("DifferentialPrivacyServerSide", "DPFedAvg")
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Options:
     keep_update_norms: bool = False
     roll_call: bool = False
     tell: Callable[[Recorder], None] = lambda recorder: None
-    """Called when the run starts and when it ends. Not a keyword."""
+    """Called before the app starts, which it may prevent by raising, and when it has ended. Not a keyword."""
 
     @classmethod
     def given(cls, path: PathLike | None, keywords: Mapping[str, Any]) -> "Options":
@@ -58,36 +57,55 @@ def recording(options: Options, simulated: bool, config: Mapping[str, Any], app:
         workload=values.text(str(workload)) if workload else None,
     )
     recorder = Recorder(options.path, run=run)
-    recorder.watcher.on_strategy = partial(_respect_privacy, recorder, options)
+    recorder.book.on_privacy = partial(_respect_privacy, recorder, options)
+    never_opened = False
     with in_flower_log():
         try:
             with recorder:
-                if recorder.failure is None:
-                    logger.info("Recording to %s", recorder.path)
+                never_opened = recorder.failure is not None
                 options.tell(recorder)
+                if never_opened:
+                    recorder.book.ledger.warn_of_failure()
+                else:
+                    logger.info("Recording to %s", recorder.path)
+                recorder.guard(recorder.book.look_for_privacy, config)
                 yield recorder
             _advise(recorder)
         finally:
             if recorder.failure is None:
                 logger.info("The trace is in %s", recorder.path)
+            elif recorder.saved_rounds or not never_opened:
+                reason = recorder.failure.strerror or str(recorder.failure)
+                logger.warning("%s", unwritten(str(recorder.path), reason, recorder.saved_rounds))
             options.tell(recorder)
 
 
-def _respect_privacy(recorder: Recorder, options: Options, strategies: list[Any]) -> None:
-    """Clients cannot tell that the server adds the noise, so what they would have withheld is left out here."""
-    if any(kind.__name__.startswith(_SERVER_SIDE_PRIVACY) for each in strategies for kind in type(each).__mro__):
-        recorder.book.keeps_labels, recorder.book.keeps_norms = options.keep_labels, options.keep_update_norms
-        if not options.keep_labels:
-            recorder.notes.warn(
-                "privacy",
-                "The strategy applies differential privacy, so label counts are left out of the trace. "
-                "To keep them, pass `keep_labels=True` to the server's record(), or --labels to `tracekit record`.",
-            )
+def unwritten(path: str, reason: str, saved: int) -> str:
+    """What to say of a trace that could not be finished."""
+    kept = f"That file and the journal beside it hold {counted(saved, 'round')}." if saved else "No round was saved."
+    return f"The trace could not be written to {path}: {reason}. {kept}"
+
+
+def _respect_privacy(recorder: Recorder, options: Options, sign: str) -> None:
+    """Clients may not see that the app adds noise, so what they would have withheld is left out here."""
+    if not options.keep_update_norms:
+        recorder.book.withhold_norms()
+    if not options.keep_labels:
+        recorder.book.withhold_labels()
+        logger.warning(
+            "The app uses differential privacy, to judge by %s, so by default the trace has no label counts and no "
+            "update norms. To keep them, pass `--labels exact --update-norms` to `tracekit record`; or else "
+            '`labels="exact", update_norms=True` to the client\'s record() and `keep_labels=True, '
+            "keep_update_norms=True` to the server's.",
+            sign,
+        )
 
 
 def _advise(recorder: Recorder) -> None:
     book = recorder.book
-    if book.number and not book.has_reports:
+    if not book.has_trained:
+        logger.warning("No client trained, so the trace says nothing about training.")
+    elif not book.has_reports:
         logger.warning(
             "No client sent a report, so batch sizes, epochs and labels are unknown and volumes are unverified. "
             "To record them, add `app = record(app)` to the ClientApp."

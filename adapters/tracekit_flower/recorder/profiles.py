@@ -189,6 +189,10 @@ class Timeline:
             facts = kept | changed | {name: reported[name] for name in outdated if name in reported}
             self._set(len(self.stages) - (number <= since), max(number, since), _repaired(facts))
 
+    def withhold_labels(self) -> None:
+        for position, (since, facts) in enumerate(self.stages):
+            self._set(position, since, without_labels(facts))
+
     def _fill_in(self, better: Facts) -> None:
         """Put `better` into the latest profile, and into the earlier ones that knew no more than it did."""
         before = self.stages[-1][1]

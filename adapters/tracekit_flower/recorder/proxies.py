@@ -93,6 +93,7 @@ def _status(error: Exception, late: bool) -> Status:
 
 
 def _send(recorder: Recorder, proxy: ClientProxy, phase: Phase, ins: Any, number: int | None) -> Exchange:
+    recorder.book.look_for_privacy(ins.config)
     model = legacy_model(ins)
     request = Request(_node(proxy), phase, number, sum(map(len, model.values())) + size_of(ins.config), model)
     return recorder.book.send([request])[0]
@@ -101,6 +102,7 @@ def _send(recorder: Recorder, proxy: ClientProxy, phase: Phase, ins: Any, number
 def _receive(recorder: Recorder, exchange: Exchange | None, result: Any, arrived: float) -> None:
     result.status.message, text = split_status(result.status.message)
     report = reports.parse(text)
+    recorder.book.look_for_privacy({"metrics": result.metrics})
     if exchange is not None:
         model, loss = legacy_model(result), {"loss": result.loss} if hasattr(result, "loss") else {}
         status: Status = "ok" if result.status.code == Code.OK and not (report and report.failed) else "error"

@@ -124,6 +124,11 @@ class Recorder:
         return self._ledger.failure
 
     @property
+    def saved_rounds(self) -> int:
+        """How many rounds are on disk, not counting round 0. After a `failure` that is fewer than `trace` has."""
+        return self._ledger.saved_rounds()
+
+    @property
     def trace(self) -> Trace:
         """The rounds stored so far."""
         with self.guard.lock:

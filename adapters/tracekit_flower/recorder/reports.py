@@ -23,6 +23,10 @@ class Report:
     failed: bool
     claims: Mapping[str, Any]
     """The profile as it was sent. It seldom changes, so it is compared first and checked only when it is new."""
+    private: bool = False
+    """Whether the client keeps its update norm back."""
+    protected: bool = False
+    """Whether the client knows of the app's privacy mechanism, so that what it still sends was asked for."""
 
     @cached_property
     def profile(self) -> Profile:
@@ -48,6 +52,8 @@ def parse(sent: object) -> Report | None:
         update_norm=None if norm is None or norm < 0 else norm,
         failed=fields.get("failed") is True,
         claims=claims if isinstance(claims, dict) else {},
+        private=fields.get("private") is True,
+        protected=fields.get("protected") is True,
     )
 
 

@@ -78,12 +78,14 @@ class OpenRound:
         for exchange in self.waiting:
             exchange.model = {}
 
-    def fields(self, origin: float) -> dict[str, Any]:
+    def fields(self, origin: float, keeps_norms: bool) -> dict[str, Any]:
         """The round as the fields of a `Round`, with its clients in the trace's order."""
         keys = sorted(self.entries, key=lambda key: (key[1] != "train", key[0].current.rank))
         entries = distinct({**self.entries[key], "id": key[0].current.name} for key in keys)
-        # The mean of one update is that client's own, which is kept only if the client gave it.
-        private = self.update.clients == 1 and all(entry.get("update_norm") is None for entry in entries)
+        # The mean of one update is that client's own, and a mean from before the server's noise gets round the noise.
+        # Either is kept only if the clients' own norms are.
+        trained = [entry for entry in entries if entry["phase"] == "train" and entry["status"] == "ok"]
+        private = (self.update.clients == 1 or not keeps_norms) and any("update_norm" not in each for each in trained)
         return {
             "round": self.number,
             "start": self.began - origin,

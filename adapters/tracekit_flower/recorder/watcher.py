@@ -4,8 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
+from flwr.app import ArrayRecord
+
+from tracekit_flower.probe.dp_settings import names_dp
 from tracekit_flower.probe.internals import WEIGHT_KEYS
 from tracekit_flower.probe.updates import legacy_model
 from tracekit_flower.recorder import values
@@ -52,8 +56,6 @@ class Watcher:
         self.book, self.guard = book, guard
         self.on_instructions: Callable[[Any], None] | None = None
         """Given the clients that a legacy strategy has picked."""
-        self.on_strategy: Callable[[list[Any]], None] | None = None
-        """Given a strategy's layers before it runs."""
         self.saw_strategy = False
         self._inside = False
         self._last_step: str | None = None
@@ -72,6 +74,8 @@ class Watcher:
             result = method(*arguments, **keywords)
         finally:
             self._inside = False
+        if name in ("aggregate_train", "aggregate_fit"):
+            self.guard(self._see_aggregate, name, strategy, result)
         self.guard(self._after, name, stated, result)
         return result
 
@@ -93,12 +97,27 @@ class Watcher:
         if self.book.current and models and all(model == models[0] for model in models):
             self.book.current.add_secure_mean(models[0], len(models))
 
+    def _see_aggregate(self, name: str, strategy: Any, result: Any) -> None:
+        model = result[0] if isinstance(result, tuple) and result else None
+        # A loop of the app's own may do anything with the aggregate, so there only the next message tells.
+        if self.book.replies_are_models is not None or model is None or self._last_step is None:
+            return
+        if all(getattr(type(layer), name, layer).__module__.startswith("flwr.") for layer in layers(strategy)):
+            self.book.replies_are_models = True  # Flower's own strategies take nothing else.
+        elif isinstance(model, ArrayRecord):
+            self.book.see_next_model({key: array.data for key, array in model.items()})
+        else:
+            self.book.see_next_model(legacy_model(SimpleNamespace(parameters=model)))
+
     def _meet(self, strategy: Any) -> None:
         self.saw_strategy, found, ledger = True, layers(strategy), self.book.ledger
         keys = [key for layer in found if isinstance(key := getattr(layer, "weighted_by_key", None), str)]
         self.book.weight_keys = (*keys, *WEIGHT_KEYS)
-        if self.on_strategy:
-            self.on_strategy(found)
+        for layer in found:
+            if any(names_dp(kind.__name__) for kind in type(layer).__mro__):
+                self.book.notice_privacy(f"its strategy {type(layer).__name__}")
+            attributes = getattr(layer, "__dict__", {}).items()
+            self.book.look_for_privacy({name: value for name, value in attributes if isinstance(value, int | float)})
         if ledger.run.strategy is None:
             name = "(".join(type(layer).__name__ for layer in found) + ")" * (len(found) - 1)
             ledger.run = ledger.run.model_copy(update={"strategy": values.text(name)})

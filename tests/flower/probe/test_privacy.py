@@ -1,4 +1,5 @@
 import functools
+import itertools
 import math
 import random
 from collections import Counter
@@ -121,7 +122,7 @@ def test_a_run_releases_noised_counts_once_even_if_the_data_changes():
         ({}, {"labels": "exact", "epsilon": 1, "label-list": "a,b"}, "noised"),
         ({"label_list": "a,b"}, {"epsilon": "0.5"}, "noised"),
         (NOISED, {"labels": "exact"}, "noised"),
-        (NOISED, {"labels": "distinct"}, "distinct"),
+        (NOISED, {"labels": "distinct"}, "none"),
         ({"labels": "none"}, {"labels": "exact"}, "none"),
         ({"labels": "distinct"}, {"epsilon": 1, "label-list": "a,b"}, "none"),
     ],
@@ -129,6 +130,50 @@ def test_a_run_releases_noised_counts_once_even_if_the_data_changes():
 def test_the_node_config_can_only_lower_the_level(options, config, expected):
     config = {f"tracekit-{key}": value for key, value in config.items()}
     assert level(node_of(tell, config, **options).profile()) == expected
+
+
+WISHES = [
+    {**level, **least}
+    for level in (
+        {},
+        *({"labels": name} for name in ("exact", "distinct", "none")),
+        {"epsilon": 1.0, "label_list": "a,b,c,d"},
+        {"epsilon": 0.5, "label_list": "a,c,d,e"},
+    )
+    for least in ({}, {"min_count": 2}, {"min_count": 50})
+]
+
+
+def keeps_to(wish, profile):
+    """Whether what left the node is no more than `wish` allows."""
+    counts, distinct, least = profile.get("label_counts"), profile.get("distinct_labels"), wish.get("min_count", 0)
+    if counts is None and distinct is None:
+        return True
+    if wish.get("labels") == "none" or (wish.get("labels") == "distinct" and counts is not None):
+        return False
+    if distinct is not None:
+        return "epsilon" not in wish and least <= min(COUNTS.values())
+    if "epsilon" in wish:
+        noised = level(profile) == "noised" and profile["epsilon"] <= wish["epsilon"]
+        if not noised or not counts.keys() <= set(wish["label_list"]):
+            return False
+    return all(count >= least for count in counts.values())
+
+
+def test_of_any_two_wishes_both_are_kept_whichever_is_the_nodes(seeded):
+    seen = Counter()
+    for first, second in itertools.product(WISHES, repeat=2):
+        config = {f"tracekit-{key.replace('_', '-')}": value for key, value in second.items()}
+        nested = Node(record_client(record_client(app_of(tell), **first), **second))
+        for node in node_of(tell, config, **first), nested:
+            profile = node.profile()
+            assert keeps_to(first, profile) and keeps_to(second, profile), (first, second, profile)
+            seen[level(profile)] += 1
+    assert seen == {"exact": 32, "suppressed": 40, "noised": 216, "distinct": 40, "none": 320}
+
+
+def test_a_node_that_asks_for_both_noise_and_distinct_sends_neither():
+    assert level(node_of(tell, {"tracekit-labels": "distinct", "tracekit-epsilon": 1}).profile()) == "none"
 
 
 @pytest.mark.parametrize(("asked", "used"), [(0.5, 0.5), (9, 1)])

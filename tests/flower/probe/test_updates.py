@@ -50,6 +50,60 @@ def test_models_that_do_not_correspond_have_no_norm(before, after):
     assert norm(before, after) is None
 
 
+def layers(scale, seed):
+    chance = np.random.default_rng(seed)
+    return {name: scale * chance.normal(size=400) / 40 for name in "abcd"}
+
+
+SENT, STEP = layers(6, 0), layers(0.015, 1)
+TRAINED = {name: SENT[name] + STEP[name] for name in SENT}
+
+
+def length(arrays):
+    return np.linalg.norm(list(arrays.values()))
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        STEP,
+        {name: -array for name, array in STEP.items()},
+        layers(1.5, 1),
+        layers(15, 1),
+        TRAINED | {"a": TRAINED["b"], "b": TRAINED["a"]},
+        TRAINED | {"a": STEP["a"]},
+        TRAINED | {"a": np.zeros(400)},
+        {name: array * (np.arange(400) % 5 > 0) for name, array in TRAINED.items()},
+    ],
+    ids=["difference", "negated", "gradient", "large gradient", "reordered", "one difference", "blank", "masked"],
+)
+def test_what_is_not_the_trained_model_has_no_norm(returned):
+    assert norm(model(**SENT), model(**returned)) is None
+
+
+@pytest.mark.parametrize("size", [0, 0.015, 1, 6, 20, 690])
+def test_a_model_keeps_its_norm_however_far_it_has_moved(size):
+    step = layers(size, 1)
+    assert norm(model(**SENT), model(**{name: SENT[name] + step[name] for name in SENT})) == pytest.approx(length(step))
+
+
+def test_a_model_keeps_its_norm_when_its_running_variances_fall():
+    before, after = SENT | {"variance": np.ones(64)}, TRAINED | {"variance": np.full(64, 0.01)}
+    assert norm(model(**before), model(**after)) == pytest.approx(math.hypot(length(STEP), 8 * 0.99))
+
+
+@pytest.mark.parametrize("factor", [-114, -1, 3])
+def test_a_model_that_was_scaled_keeps_its_norm(factor):
+    scaled = {name: factor * array for name, array in SENT.items()}
+    assert norm(model(**SENT), model(**scaled)) == pytest.approx(abs(factor - 1) * length(SENT))
+
+
+def test_from_a_model_of_zeros_a_difference_has_its_own_norm_and_a_named_gradient_has_none():
+    zeros = model(**layers(0, 0))
+    assert norm(zeros, model(**STEP)) == pytest.approx(length(STEP))
+    assert update_norm({"arrays": zeros}, {"gradients": model(**STEP)}) is None
+
+
 def test_the_model_is_the_record_named_arrays_where_there_are_several():
     sent = {"control": model(w=[9.0]), "arrays": model(w=[1.0])}
     assert update_norm(sent, {"control": model(w=[0.0]), "arrays": model(w=[3.0])}) == 2

@@ -1,5 +1,7 @@
 """`tracekit record`, against Flower's real simulation and a real SuperLink."""
 
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -15,9 +17,11 @@ import pytest
 import tomli_w
 
 from tests.flower.recorder import fleet
+from tests.storage.test_writer import files_of_at_most
 from tracekit import load
 from tracekit_flower.engines.superlink import local_superlink
-from tracekit_flower.recorder import bundle
+from tracekit_flower.recorder import bundle, running
+from tracekit_flower.recorder.flwr_run import Followed
 from tracekit_flower.recorder.status import MARK, Status, reporting
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "sklearn"
@@ -219,8 +223,68 @@ def test_a_server_on_another_machine_tells_where_the_trace_is(tmp_path, monkeypa
     app = fleet.server(lambda grid, context: fleet.fedavg(grid, 1))
     fleet.run(reporting(app, path="out.h5", folder=str(tmp_path / "not here")), fleet.message_client())
     last = capsys.readouterr().out.splitlines()[-1]
-    assert Status.parse(last.removeprefix(MARK)) == Status(str(tmp_path / "out.h5"), True, None, False)
+    assert Status.parse(last.removeprefix(MARK)) == Status(str(tmp_path / "out.h5"), True, None, True, 1, False)
     assert load("out.h5").run.finished
+
+
+@pytest.fixture
+def record_here(cli, tmp_path, monkeypatch):
+    """`tracekit record`, with the server's `main` run on the local engine in place of a SuperLink."""
+    make_app(tmp_path / "app")
+
+    def record(main, *arguments, client=None):
+        def run(app, arguments, scratch):
+            server, log = reporting(fleet.server(main), path="", folder=str(scratch)), io.StringIO()
+            with contextlib.redirect_stdout(log):
+                fleet.run(server, client or fleet.message_client())
+            return Followed(status=Status.parse(log.getvalue().rpartition(MARK)[2]))
+
+        monkeypatch.setattr(running, "flwr_run", run)
+        return cli("record", "app", *arguments)
+
+    return record
+
+
+def test_an_unwritable_output_fails_before_the_app_starts(record_here, tmp_path):
+    (tmp_path / "file").touch()
+    started = []
+    outcome = record_here(lambda grid, context: started.append(fleet.fedavg(grid, 1)), "-o", "file/out.h5")
+    assert (outcome.code, outcome.out, started) == (1, "", [])
+    assert "out.h5: Not a directory. No round was saved." in outcome.err
+
+
+@pytest.mark.parametrize("case", ["nobody is asked", "only evaluation works"])
+def test_a_run_in_which_no_client_trained_is_an_error_and_replaces_nothing(case, record_here, tmp_path):
+    (tmp_path / "out.h5").write_text("an earlier trace")
+    client = fleet.message_client(lambda *_: 1 / 0)
+
+    def main(grid, context):
+        fleet.fedavg(grid, 0 if case == "nobody is asked" else 1)
+
+    outcome = record_here(main, "-o", "out.h5", "--force", client=client)
+    assert (outcome.code, outcome.out) == (1, "") and "Error: No client trained" in outcome.err
+    assert (tmp_path / "out.h5").read_text() == "an earlier trace"
+
+
+def test_on_a_full_disk_only_the_rounds_that_were_saved_are_counted(record_here, tmp_path, monkeypatch):
+    with contextlib.ExitStack() as full:
+
+        def fill(number, arrays):
+            if number == 3:
+                full.enter_context(files_of_at_most(1))
+
+        complain = running._complain
+        monkeypatch.setattr(running, "_complain", lambda *given: (full.close(), complain(*given)))
+        outcome = record_here(lambda grid, context: fleet.fedavg(grid, 5, fill))
+    assert (outcome.code, outcome.out) == (1, "") and "beside it hold 2 rounds" in outcome.err
+    assert [each.round for each in load(tmp_path / "trace.h5").rounds] == [1, 2]
+
+
+def test_the_default_name_is_the_next_free_one(record_here, tmp_path):
+    (tmp_path / "trace.h5").write_text("an earlier trace")
+    outcome = record_here(lambda grid, context: fleet.fedavg(grid, 1), "--force")
+    assert outcome.out == "Recorded 1 round of 3 clients in trace-2.h5.\n"
+    assert (tmp_path / "trace.h5").read_text() == "an earlier trace"
 
 
 @pytest.mark.parametrize(
@@ -229,12 +293,14 @@ def test_a_server_on_another_machine_tells_where_the_trace_is(tmp_path, monkeypa
         (["nowhere"], "has no pyproject.toml"),
         (["bare"], "[tool.flwr.app.components]"),
         ([EXAMPLE, "-o", "taken.h5"], "already exists"),
+        (["app", "-o", "app/small.py", "--force"], "is an input"),
         ([EXAMPLE, "--labels", "some"], "must be one of"),
         ([EXAMPLE, "--epsilon", "1"], "label list"),
     ],
 )
 def test_a_wrong_call_is_refused_before_anything_runs(arguments, message, cli, tmp_path):
     (tmp_path / "taken.h5").touch()
+    make_app(tmp_path / "app")
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "pyproject.toml").write_text("[project]")
     outcome = cli("record", *arguments)

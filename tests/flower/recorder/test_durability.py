@@ -4,11 +4,13 @@ import errno
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from tests.flower.recorder import fleet
+from tests.storage.test_writer import files_of_at_most
 from tracekit import TracekitError, load
 from tracekit_flower import record
 from tracekit_flower.recorder.updates import MeanUpdate
@@ -89,6 +91,19 @@ def test_rounds_that_met_a_full_disk_are_written_once_there_is_room(path, notes,
     fleet.assert_true_clients(trace)
     assert [each.round for each in trace.rounds] == list(range(6))
     assert sum("No space left" in note for note in notes) == 1
+
+
+@pytest.mark.parametrize(("full_from", "said"), [(0, "No round was saved."), (3, "hold 2 rounds.")])
+def test_a_disk_that_stays_full_ends_with_the_number_of_rounds_saved(full_from, said, path, notes):
+    with ExitStack() as full:
+        fill = app(5, lambda number: number == full_from and full.enter_context(files_of_at_most(1)))
+        fleet.run(record(fill, path), record(fleet.message_client(), announce=False))
+    assert notes[-1].endswith(said) and len(load(path).rounds) == full_from
+
+
+def test_a_trace_that_had_to_move_is_named_by_its_new_path(path, notes):
+    fleet.run(record(app(2, lambda number: number == 1 and path.write_text("other")), path), fleet.message_client())
+    assert notes[-1] == f"The trace is in {path.with_name('trace-2.h5')}"
 
 
 def test_a_fault_of_the_recorders_own_does_not_stop_training(path, notes, monkeypatch):
