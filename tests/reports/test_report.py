@@ -174,7 +174,7 @@ def test_nothing_is_overwritten_without_force_and_an_input_never(cli, tmp_path):
     assert cli("report", trace, "-o", "page.html", "--figures", ".", "--force").code == 0
     assert figure.read_bytes().startswith(b"%PDF")
     assert "already exists" in cli("report", trace, "-o", "page.html").err
-    assert "one of the inputs" in cli("report", trace, "-o", trace, "--force").err
+    assert "is an input" in cli("report", trace, "-o", trace, "--force").err
 
 
 def test_a_lone_run_has_no_band_beside_arms_whose_bands_are_between_runs():
