@@ -54,17 +54,35 @@ def test_factors_are_read_as_people_type_them(options, factors):
         ({"seed": -1}, "--seed must be"),
         ({"seed": 2**64}, "--seed can be at most"),
         ({"batch_size": 0}, "--batch-size must be"),
-        ({"epochs": 1.5}, "--epochs must be"),
+        ({"epochs": 1.5}, "epochs must be a whole number"),
         ({"clients": 0}, "--clients must be"),
         ({"clients": 10**10}, "--clients can be at most"),
         ({"fraction": 50}, "--fraction must be a number above 0 and at most 1"),
         ({"scale": float("nan")}, "--scale must be"),
         ({"scale": 1e300}, "Lower --scale"),
+        ({"clients": 2_000_000}, "--clients can be at most 1,000,000"),
+        ({"rounds": 999_999, "clients": 1000}, "turns, and the limit is 50,000,000"),
+        ({"round": 3}, "Did you mean 'rounds'"),
+        ({"only": 3}, "only must be"),
+        ({"exclude": [1]}, "exclude must be"),
+        ({"scale": None}, "scale must be"),
+        ({"label_map": 3}, "label_map must be"),
+        ({"timing_from": 3}, "timing_from must be"),
+        ({"classes": {"x": 3}}, "classes must be"),
+        ({"classes": (3, 4)}, "classes must be"),
+        ({"classes": ({"x": "many"}, {})}, "must be a whole number"),
+        ({"classes": ({0: 3}, {})}, "must be a string"),
     ],
 )
 def test_a_call_that_cannot_be_met_says_why(options, message):
     with pytest.raises(TracekitError, match=message):
         plan(TRACE, **options)
+
+
+def test_a_plan_with_too_many_label_counts_is_refused_before_they_are_made():
+    wide = fleet(a={"label_counts": {str(label): 1 for label in range(10_000)}}, b={"volume": 10_000})
+    with pytest.raises(TracekitError, match="label counts in all, and the limit is 50,000,000"):
+        plan(wide, clients=6_000)
 
 
 def test_a_trace_with_no_clients_is_refused():

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
+from tracekit.planning.limits import MAX_CLIENT_SAMPLES, check_size
 from tracekit.schema import Status
 from tracekit.seeds import derive_seed
 
@@ -40,9 +41,13 @@ class Turn(NamedTuple):
 
 
 class SamplePool:
-    """One split of a data set, shuffled class by class. `targets` are positions in `classes`."""
+    """One split of a data set, shuffled class by class. `targets` are positions in `classes`.
 
-    def __init__(self, targets: NDArray[Any], classes: Sequence[str], seed: int) -> None:
+    An `endless` split has new samples in each lap past its end, so a run that wraps around goes on into the next lap.
+    """
+
+    def __init__(self, targets: NDArray[Any], classes: Sequence[str], seed: int, endless: bool = False) -> None:
+        self._lap = len(targets) if endless else 0
         order = np.random.default_rng(derive_seed(seed, "samples")).permutation(len(targets))
         order = order[np.argsort(targets[order], kind="stable")]
         ends = np.cumsum(np.bincount(targets, minlength=len(classes)))
@@ -50,10 +55,13 @@ class SamplePool:
 
     def indices(self, share: Share) -> NDArray[np.int64]:
         """The samples of `share`, in rising order."""
+        size = sum(count for _, count in share.values())
+        check_size("A client would hold {} samples", size, MAX_CLIENT_SAMPLES, "Lower --scale.")
         runs = [np.zeros(0, np.int64)]
         for name, (start, count) in share.items():
             samples = self._samples.get(name, runs[0])
             if count and not len(samples):
                 raise TracekitError(f"The data set has no samples of class {name!r}, but the plan needs {count}.")
-            runs.append(samples[(start + np.arange(count)) % max(len(samples), 1)])
+            laps, places = np.divmod(start + np.arange(count), max(len(samples), 1))
+            runs.append(samples[places] + laps * self._lap)
         return np.sort(np.concatenate(runs))

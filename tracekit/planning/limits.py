@@ -3,12 +3,28 @@
 import math
 from numbers import Integral, Real
 
+from tracekit.checks import limits as trace_limits
 from tracekit.errors import TracekitError
 
-MAX_CLIENTS = 10_000_000
-MAX_ROUNDS = 10_000_000
+# Of any plan, whose dry run must be a trace that can be stored.
+MAX_ROUNDS = trace_limits.ROUNDS - 1
+MAX_TURNS = trace_limits.CLIENT_ROUNDS
+MAX_LABEL_COUNTS = 50_000_000
 MAX_SAMPLES = 10**12
 MAX_INTEGER = 2**63 - 1
+# Of a plan that is run.
+MAX_CLIENTS = 1_000_000
+"""Also of a fleet that is drawn."""
+MAX_RUN_TURNS = 10_000_000
+MAX_ROUND_CLIENTS = 100_000
+MAX_CLIENT_SAMPLES = 10_000_000
+MAX_TURN_SAMPLES = 10**9
+
+
+def check_size(what: str, amount: float, most: int, advice: str) -> None:
+    """Refuse an `amount` past its limit. `what` has a place for it, as in "The fleet has {} clients"."""
+    if amount > most:
+        raise TracekitError(f"{what.format(f'{amount:,.0f}')}, and the limit is {most:,}. {advice}")
 
 
 def check_whole(flag: str, value: int | None, least: int = 1, most: int = MAX_INTEGER) -> None:

@@ -97,6 +97,22 @@ class Schedule:
         clients = np.sort(self.by_id[generator.choice(len(self.by_id), self.size if round else 0, replace=False)])
         return clients, np.full(len(clients), OK)
 
+    def sizes(self, rounds: int) -> tuple[float, int]:
+        """About how many turns `rounds` rounds have, and the most clients that any phase of them has."""
+        if not self.recorded:
+            return rounds * self.size, self.size
+        last = int(self.listed[-1])
+        gaps = min(rounds, last) - np.count_nonzero(self.listed <= rounds)
+        turns, most = gaps * self.size, self.size if gaps else 0
+        for picks in self.recorded.values():
+            copies = np.searchsorted(self.sources, picks.clients, "right") - np.searchsorted(
+                self.sources, picks.clients
+            )
+            played = (picks.rounds > 0) & (picks.rounds <= min(rounds, last))
+            by_round = np.bincount(np.unique(picks.rounds[played], return_inverse=True)[1], copies[played])
+            turns, most = turns + by_round.sum(), max(most, int(by_round.max(initial=0)))
+        return turns * max(rounds / last, 1), most
+
     def first_rounds(self, rounds: int) -> Ints:
         """The round in which each client first trains to the end, or `NEVER`."""
         first, waiting = np.full(len(self.sources), NEVER), len(self.sources)

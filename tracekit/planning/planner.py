@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tracekit.columns import Ints, Text
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
 from tracekit.planning import amounts, limits
 from tracekit.planning.factors import FACTORS, Names, available_factors, choose_factors, knows
@@ -18,13 +18,14 @@ from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import row_sums
 from tracekit.planning.shares import lay_out
 from tracekit.planning.speeds import training_work
-from tracekit.planning.supply import Classes, find_supply
+from tracekit.planning.supply import Classes, check_classes, find_supply
 from tracekit.planning.timing import Clock, evaluation_work, read_speeds, server_times
 from tracekit.storage import as_trace, fingerprint
 from tracekit.trace import Trace
 from tracekit.wording import counted
 
 
+@public
 def plan(
     trace: Trace | PathLike,
     *,
@@ -84,6 +85,7 @@ def plan(
     limits.check_positive("--fraction", fraction, 1)
     limits.check_positive("--scale", scale)
     limits.check_positive("--deadline", deadline)
+    check_classes(classes)
     trace = as_trace(trace)
     timed = trace if timing_from is None else as_trace(timing_from)
     fixed = {"batch-size": batch_size, "epochs": epochs, "participation": fraction}
@@ -95,11 +97,16 @@ def plan(
     fleet = recorded = read_fleet(trace)
     sources: Ints = np.arange(len(trace.ids))
     if clients is not None:
+        copied = (recorded.counts.nnz + recorded.eval_counts.nnz + len(recorded.roster.owner)) * clients / len(sources)
+        _check_label_counts(copied)
         fleet, sources = resample(recorded, clients, seed)
         notes.append(f"The fleet is {counted(clients, 'whole client')} drawn from the trace's {len(trace.ids):,}.")
     picks = read_picks(trace)
     rounds = default_rounds(trace, picks["train"]) if rounds is None else int(rounds)
     schedule = make_schedule(trace, picks, fleet.roster, sources, fraction, seed, on="participation" in factors)
+    limits.check_size(
+        "The plan would have {} turns", schedule.sizes(rounds)[0], limits.MAX_TURNS, "Lower --rounds or --clients."
+    )
     supply, mapped = find_supply(fleet, classes, label_map)
     notes += mapped + schedule.notes(rounds)
     if "participation" in factors and (early := trained_in_round_0(trace)):
@@ -124,6 +131,10 @@ def plan(
             notes += amounts.unknown_note(fleet, unknown, what, instead)
     if "batch-size" in factors and (values["accumulation"] > 1).any():
         notes.append("Some clients accumulate gradients. Their batch sizes are replayed, but the accumulation is not.")
+    # A client without a mix of its own gets the pooled one, which has every label.
+    own = np.fmax(np.diff(fleet.counts.indptr), values["distinct_labels"]) * (mode is not None)
+    widths = np.where((own > 0) & (values["suppressed"] == 0), own, len(supply.classes))
+    _check_label_counts(np.minimum(widths, sizes).sum())
     mixes, mixed = training_mixes(fleet, sizes, supply, mode, seed)
     train = mixes.counts(sizes, fleet.roster.owner, seed)
     evaluate = evaluation_counts(
@@ -179,6 +190,11 @@ def plan(
 def default_seed(trace: Trace) -> int:
     """A fixed seed that is not the trace's own, with which a fidelity figure would be a tautology."""
     return int(trace.run.seed == 0)
+
+
+def _check_label_counts(amount: float) -> None:
+    what = "The plan's clients would have {} label counts in all"
+    limits.check_size(what, amount, limits.MAX_LABEL_COUNTS, "Draw a smaller fleet with --clients.")
 
 
 def _factors(

@@ -10,10 +10,11 @@ from typing import Literal, overload
 import numpy as np
 
 from tracekit.columns import Ints
+from tracekit.planning import limits
 from tracekit.planning.assignments import Assignment, Turn
 from tracekit.planning.fleet import Roster
 from tracekit.planning.participation import PHASES, STATUSES, Schedule
-from tracekit.planning.rounding import Floats
+from tracekit.planning.rounding import Floats, row_sums
 from tracekit.planning.shares import Shares
 from tracekit.planning.supply import Supply
 from tracekit.planning.timing import Clock
@@ -102,6 +103,19 @@ class Plan:
             for shares in (self.train, self.evaluate)
         )
         return train, evaluate
+
+    def check_runnable(self) -> None:
+        """Refuse a plan that can be written down, but is too large to run."""
+        fewer = "Draw a smaller fleet with --clients"
+        limits.check_size("The fleet has {} clients", len(self.ids), limits.MAX_CLIENTS, f"{fewer}.")
+        turns, most = self.schedule.sizes(self.rounds)
+        limits.check_size("A round has {} clients", most, limits.MAX_ROUND_CLIENTS, f"{fewer}, or lower --fraction.")
+        limits.check_size("The replay has {} turns", turns, limits.MAX_RUN_TURNS, f"{fewer}, or lower --rounds.")
+        volumes = row_sums(self.train.counts)
+        held = max(volumes.max(), row_sums(self.evaluate.counts).max())
+        limits.check_size("A client would hold {} samples", held, limits.MAX_CLIENT_SAMPLES, "Lower --scale.")
+        work, less = (volumes * self.epochs).max(), "Lower --epochs or --scale."
+        limits.check_size("In one turn a client would go through {} samples", work, limits.MAX_TURN_SAMPLES, less)
 
     def digest(self) -> str:
         """Equal for two plans that make the same clients train on the same samples in the same rounds."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns import Ints
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, check_type
 from tracekit.planning.fleet import Fleet
 from tracekit.planning.labels import LabelMap, map_labels
+from tracekit.planning.limits import MAX_SAMPLES, check_whole
 
 Classes = tuple[Mapping[str, int], Mapping[str, int]]
 _DEFAULT_CLASSES, _MOST_CLASSES = 10, 100_000
@@ -33,6 +34,18 @@ class Supply:
             f"in {np.count_nonzero(over):,} of its classes ({self.classes[worst]!r} has {self.train[worst]:,}, and the "
             f"clients need {needed[worst]:,}). The label mixes still hold. --scale shrinks every client instead."
         ]
+
+
+def check_classes(classes: Classes | None) -> None:
+    """Refuse `classes` unless it is missing, or two mappings from names to numbers of samples."""
+    if classes is None:
+        return
+    if len(classes) != 2 or not all(isinstance(split, Mapping) for split in classes):
+        raise TracekitError("classes must be two dicts of samples by class name: for training, and for evaluation.")
+    for name, count in (*classes[0].items(), *classes[1].items()):
+        check_type("A name in classes", name, str)
+        check_type(f"The samples of the class {name!r}", count, int)
+        check_whole(f"The samples of the class {name!r}", count, 0, MAX_SAMPLES)
 
 
 def find_supply(fleet: Fleet, classes: Classes | None, label_map: LabelMap) -> tuple[Supply, list[str]]:

@@ -4,15 +4,21 @@ import logging
 
 from tracekit.errors import ReplayError
 from tracekit.planning import Plan
+from tracekit.planning.limits import check_size
+from tracekit.planning.rounding import row_sums
 from tracekit.wording import counted
 from tracekit_flower.apps.configs import Configs
 from tracekit_flower.apps.survey import Survey, place
 
 log = logging.getLogger("tracekit")
+_MOST_COPIES, _MOST_LAPS = 1_000_000, 10
 
 
 def check_supplies(survey: Survey, configs: Configs, plan: Plan) -> None:
     """Refuse or note the shortages that the plan could not see in the totals by class."""
+    plan.check_runnable()
+    if survey.stocks:
+        _check_copies(survey, plan)
     if not survey.stocks:
         if {"volume", "labels"} & set(plan.factors):
             log.warning("The app's data is left as the app loads it: %s.", survey.problem)
@@ -20,6 +26,14 @@ def check_supplies(survey: Survey, configs: Configs, plan: Plan) -> None:
         _check_unlabelled(survey, plan)
     elif len(survey.distinct()) > 1:
         _check_places(survey, configs, plan)
+
+
+def _check_copies(survey: Survey, plan: Plan) -> None:
+    """An app holds each of a client's samples in memory, however often it is the same one."""
+    there = max(stocks["train"].size for stocks in survey.distinct())
+    held = max(row_sums(shares.counts).max() for shares in (plan.train, plan.evaluate))
+    what = f"The app has {counted(there, 'sample')}, of which one client would hold {{}} copies"
+    check_size(what, held, max(_MOST_COPIES, _MOST_LAPS * there), "Lower --scale, or give the app more data.")
 
 
 def _check_unlabelled(survey: Survey, plan: Plan) -> None:

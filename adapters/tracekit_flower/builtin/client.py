@@ -119,7 +119,8 @@ class BuiltinClient(ClientApp):
 @lru_cache(2)
 def _pool(setup: Setup, split: str, seed: int, changed_at: int) -> SamplePool:
     data = load_data(setup)
-    return SamplePool(getattr(data, split).targets, data.classes, seed)
+    samples = getattr(data, split)
+    return SamplePool(samples.targets, data.classes, seed, samples.endless)
 
 
 def _by_number(counts: NDArray[Any]) -> dict[int, int]:

@@ -19,6 +19,7 @@ from tracekit_torch import Setup, evaluate, initial_weights, load_data
 
 DEFAULTS = {"learning-rate": 0.001, "momentum": 0.9, "fraction-evaluate": 0.0}
 _MOST = {"learning-rate": math.inf, "momentum": 1, "fraction-evaluate": 1}
+_MOST_LAID_OUT = 2**20
 
 
 class _ForgetfulGrid(GridWrapper):
@@ -76,12 +77,15 @@ class BuiltinWorkload:
         return train, test
 
     def fitted(self, plan: Plan) -> "BuiltinWorkload":
-        """This workload with synthetic data that has the plan's classes, and enough of each."""
+        """This workload with synthetic data that has the plan's classes. Past what is laid out, it goes on in laps."""
         if self.setup.data != "synthetic":
             return self
         # Coarse sizes, so that a run and the replay of its trace draw from the same pool even if some clients sat out.
         train, test = plan.class_totals()
-        needs = tuple((name, 1 << train[name].bit_length(), 1 << test[name].bit_length()) for name in train)
+        most = _MOST_LAID_OUT // len(train)
+        needs = tuple(
+            (name, min(1 << train[name].bit_length(), most), min(1 << test[name].bit_length(), most)) for name in train
+        )
         return replace(self, setup=replace(self.setup, synthetic=needs))
 
     def label_names(self, plan: Plan) -> Mapping[str, str]:
@@ -89,6 +93,7 @@ class BuiltinWorkload:
         return {numbers[name]: label for label, name in plan.label_map.items()}
 
     def client(self, plan: Plan) -> ClientMaker:
+        plan.check_runnable()
         return ClientMaker(self.setup, float(self.config["learning-rate"]), float(self.config["momentum"]))
 
     def serve(self, grid: Grid, plan: Plan) -> ArrayRecord:

@@ -1,6 +1,7 @@
 """The grid next to the engine: it hands out assignments, stages the planned failures and checks what comes back."""
 
 import json
+import os
 from collections.abc import Iterable
 
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -19,6 +20,7 @@ from tracekit_flower.replaying.verification import Verification
 _CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
 NO_EVALUATION = "No evaluate function registered"
 """What Flower raises in an app that only trains. Its server goes on, so a replay does too."""
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 Sent = tuple[Message, Assignment]
 
 
@@ -28,6 +30,7 @@ class DeliveryGrid(GridWrapper):
         self.participation, self.verification = participation, verification
         self._pushed: dict[str, Sent] = {}
         self._staged: dict[str, Message] = {}
+        self._weighed = 0
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
@@ -67,9 +70,24 @@ class DeliveryGrid(GridWrapper):
             elif phase and not any(count for _, count in share.values()):
                 staged.append(self._idle(message, assignment))
             else:
+                if phase == "train" and self._weighed != run.round:
+                    self._check_memory(message)
                 seal(message, assignment)
                 live.append((message, assignment))
         return live, staged
+
+    def _check_memory(self, message: Message) -> None:
+        """A strategy gets a round's replies all at once, and each is about as large as the model that was sent."""
+        run = self.participation
+        self._weighed = run.round
+        clients = sum(turn.status == "ok" for turn in (run.turns or {}).values())
+        size = sum(len(array.data) for record in message.content.array_records.values() for array in record.values())
+        if clients * size > _MEMORY * 3 / 4:
+            run.fail(
+                f"The {clients:,} models of round {run.round} would take {clients * size / 1e9:,.1f} GB, and the limit "
+                f"is three quarters of this machine's {_MEMORY / 1e9:,.1f} GB. Lower --fraction or --clients."
+            )
+            run.check()
 
     def _idle(self, message: Message, assignment: Assignment) -> Message:
         """Apps and strategies divide by the number of samples, so a client with none is recorded but never run."""

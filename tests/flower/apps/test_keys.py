@@ -105,6 +105,7 @@ def test_outside_a_replay_assignment_reads_the_only_key_of_its_kind_in_any_table
     assert (assignment(context).epochs, assignment(context).batch_size) == (3, 4)
 
 
+@pytest.mark.slow
 def test_both_halves_of_an_app_keep_the_keys_of_other_things(tmp_path):
     own = {"model.num-nodes": 64, "xgb.num-rounds": 50, "generator.epochs": 9}
     check = f"    assert {json.dumps(own)}.items() <= context.run_config.items()\n    model = Net()\n"
