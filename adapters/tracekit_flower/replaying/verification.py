@@ -234,7 +234,7 @@ class Verification:
         # What is left to the app is as it was in the recording, for which the clock assumed these.
         assumed = {"batch-size": amounts.BATCH_SIZE, "epochs": amounts.EPOCHS}
         values = turn.exact | {factor: assumed[factor] for factor in assumed if factor in self._kept}
-        return float(training_work(*(values.get(factor, math.nan) for factor in _WORK)))
+        return float(training_work(*np.array([values.get(factor, math.nan) for factor in _WORK])))
 
     def _failed(self, factors: Sequence[str], round: int, seen: str) -> str:
         """Strike `factors` off, and say why."""
