@@ -35,13 +35,13 @@ def counted_labels(labels: list[Any]) -> dict[str, int] | None:
 
 def is_count_map(content: dict[str, Any]) -> bool:
     """Whether it is `{client: {label: count}}`."""
-    entries = content.values()
-    return any(entries) and all(
-        isinstance(entry, dict) and all(type(count) in (int, float) for count in entry.values()) for entry in entries
-    )
+    if not all(isinstance(entry, dict) for entry in content.values()):
+        return False
+    values = (value for entry in content.values() for value in entry.values())
+    return any(isinstance(value, int | float | str) and is_number(str(value)) for value in values)
 
 
-def read_count_map(content: dict[str, dict[str, float]], options: Options) -> Document:
+def read_count_map(content: dict[str, dict[str, Any]], options: Options) -> Document:
     """Named keys that most clients have are read as a table's columns, since they may be totals or speeds too."""
     keys = Counter(key for entry in content.values() for key in entry)
     common = [key for key, holders in keys.items() if 2 * holders > len(content) and not is_number(key)]
@@ -62,7 +62,7 @@ def read_pfllib(content: dict[str, Any]) -> Document:
         isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs) for pairs in held
     ):
         raise TracekitError(f"in PFLlib's layout, `{PFLLIB_KEY}` has a list of [label, count] for each client.")
-    if content.get("num_clients", len(held)) != len(held):
+    if label_name(str(content.get("num_clients", len(held)))) != str(len(held)):
         raise TracekitError(
             f"it has counts for {len(held):,} clients, but `num_clients` is {content['num_clients']!r}."
         )

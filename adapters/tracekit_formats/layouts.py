@@ -8,7 +8,7 @@ from tracekit_formats.cells import Row
 from tracekit_formats.curves import read_curves
 from tracekit_formats.doubts import unnamed_clients
 from tracekit_formats.holdings import read_holdings
-from tracekit_formats.names import is_total, split_of
+from tracekit_formats.names import folded, is_total, split_of
 from tracekit_formats.options import Document
 from tracekit_formats.samples import read_samples
 from tracekit_formats.sheets import Sheet
@@ -56,7 +56,7 @@ def _repeats(rows: Sequence[Row], client: int, split: int | None) -> bool:
     """Whether a client has several rows in one split. Subtotals may share a name."""
     seen: dict[str, set[str]] = {}
     for row in rows:
-        name, names = row.cells[client], seen.setdefault("" if split is None else row.cells[split], set())
+        name, names = row.cells[client], seen.setdefault("" if split is None else folded(row.cells[split]), set())
         if name in names and name and not is_total(name):
             return True
         names.add(name)

@@ -197,7 +197,7 @@ def _distinct_rows(sheet: Sheet, columns: _Columns) -> tuple[list[Row], list[int
 
 def _find_counts(sheet: Sheet, head: Sequence[Row], columns: _Columns, repeats: Sequence[int]) -> int | None:
     """The column of counts, under any title. It shows in that no client has a label twice, as samples would."""
-    others = columns.others(sheet, head)
+    others = [column for column in columns.others(sheet, head) if not _is_remark(head, columns, column)]
     numbers = [column for column in others if not holds_text(head, column) and not is_identifier(sheet.titles[column])]
     numbers = [column for column in numbers if role_of(sheet.titles[column]) != "id"]
     if not numbers or not repeats:
@@ -212,12 +212,27 @@ def _find_counts(sheet: Sheet, head: Sequence[Row], columns: _Columns, repeats: 
         return likely[0]
     crossed = [column for column in others if _crosses(head, columns.grouping(), column, repeats)]
     numbers = [column for column in numbers if set(crossed) - {column}] if max(repeats) > 1 and crossed else numbers
-    if numbers and (crossed or 4 * len(repeats) >= 3 * sum(repeats)):
+    no_labels = columns.label is not None and not any(row.cells[columns.label] for row in head)
+    if numbers and (crossed or no_labels or 4 * len(repeats) >= 3 * sum(repeats)):
         raise TracekitError(
             f"its rows could be samples, or the column {sheet.titles[(likely or numbers)[-1]]!r} could count them. "
             "Name the counts with --count-column, or pass --count-column none if each row is one sample."
         )
     return None
+
+
+def _is_remark(head: Sequence[Row], columns: _Columns, column: int) -> bool:
+    """Whether the column is text that is mostly empty, or that follows from the client or from the label."""
+    if not holds_text(head, column):
+        return False
+    if 2 * sum(bool(row.cells[column]) for row in head) <= len(head):
+        return True
+    return any(
+        len({(row.cells[key], row.cells[column]) for row in head})
+        == len({row.cells[key] for row in head})
+        <= len(head) / 2
+        for key in columns.grouping()
+    )
 
 
 def _describes_samples(sheet: Sheet, head: Sequence[Row], column: int) -> bool:

@@ -68,6 +68,8 @@ def test_pfllib_config(read):
         ({"P001": {"age": 61, "stage": 2}}, "'age' is hardly a label"),
         ({"a": {"0": 0.25, "1": 0.75}}, "not a count"),
         ({"a": {"0": float("nan")}}, "not a count"),
+        ({"a": {"0": 4, "1": None}}, "has None of the label '1'"),
+        ({"a": {"0": "4"}}, "has '4' of the label '0'"),
         ({"a": [3, 17, 4]}, "neither the key"),
         ({"num_clients": 3, PFLLIB: [[[0, 4]]]}, "`num_clients` is 3"),
         ({PFLLIB: [[0, 4]]}, "label, count"),
