@@ -1,15 +1,17 @@
-"""The labels behind an app's DataLoader, taken from the same part of a batch as the recorder would."""
+"""The labels behind an app's DataLoader.
 
-from contextlib import suppress
+A replay deals out the stand-in data before the app computes any loss. So unlike the recorder, it goes by a part's name
+and place.
+"""
+
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracekit_flower.probe.labels import MAX_LABELS
-from tracekit_flower.probe.pytorch import batches, targets
-
-_CLASSIFICATION = {"kind": "classes", "width": MAX_LABELS}
+from tracekit_flower.probe.pytorch import batches
+from tracekit_flower.probe.pytorch.targets import HINT, USUAL_NAMES, NoLabelsError, named_label_counts
 
 
 class LabelReader:
@@ -23,18 +25,34 @@ class LabelReader:
     def __call__(self, batch: Any, size: int) -> NDArray[Any] | None:
         parts = batches.parts_of(batch)
         values = {key: batches.values_of(column) for key, column in batches.columns_of(parts, size).items()}
-        self.key = self.key or self._choose(values, list(parts))
+        try:
+            self.key = self.key or self._choose(values, list(parts))
+        except NoLabelsError as error:
+            self.problem = str(error)
         return np.asarray(values[self.key]) if self.key in values else None
 
-    def _choose(self, values: dict[str, list[Any]], keys: list[str]) -> str | None:
-        try:
-            targets.label_counts(values, keys, self._told, _CLASSIFICATION)
-        except targets.NoLabelsError as error:
-            self.problem = str(error)
-            return None
-        # The recorder gives counts and not their key, which is the one that passes on its own.
-        for key in values:
-            with suppress(targets.NoLabelsError):
-                targets.label_counts({key: values[key]}, keys, self._told, _CLASSIFICATION)
-                return key
-        return None
+    def _choose(self, values: dict[str, list[Any]], keys: list[str]) -> str:
+        if self._told is not None:
+            named_label_counts(values, keys, self._told)
+            return self._told
+        usual = [key for key in keys if key.rpartition(".")[2].lower() in USUAL_NAMES]
+        if not usual and "1" in keys and {key.partition(".")[0] for key in keys} == {"0", "1"}:
+            usual = ["1"]
+        candidates = usual or [key for key in keys if key.partition(".")[0] != "0"]
+        found = [key for key in candidates if _may_be_classes(values, key, bool(usual))]
+        if len(found) > 1:
+            raise NoLabelsError(f"the labels could be any of {found}; {HINT}")
+        if not found:
+            raise NoLabelsError(f"no part of the batches {keys} is clearly one class a sample; if one is, {HINT}")
+        return found[0]
+
+
+def _may_be_classes(values: dict[str, list[Any]], key: str, usual: bool) -> bool:
+    try:
+        counts = named_label_counts(values, (), key)
+    except NoLabelsError:
+        return False
+    if usual and len(counts) <= len(values[key]) / 2:
+        return True
+    # Texts and file names are strings too, and ids are large numbers.
+    return all(not isinstance(value, str | bytes) and value < MAX_LABELS for value in values[key])

@@ -4,6 +4,8 @@ from collections import UserDict, namedtuple
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset, default_collate
 
 from tests.flower.probe.loops import COUNTS, Stream, X, Y, classify, counts_of, fit, loader, look_at, observed, score
@@ -12,6 +14,8 @@ from tests.flower.probe.nodes import node_of
 BINARY = (Y == 0).float()[:, None]
 TOKENS = torch.arange(50 * 6).reshape(50, 6) % 5
 LENGTHS = torch.arange(50) % 3 + 2
+LATE_FLAG = (torch.arange(50) > 45).long()
+INDEX = torch.arange(50)
 Sample = namedtuple("Sample", "image label")
 
 
@@ -21,6 +25,10 @@ def rows(**columns):
 
 def by(inputs, target):
     return lambda model, batch: classify(model, (batch[inputs], batch[target]))
+
+
+def both(first, second):
+    return lambda model, batch: first(model, batch) + second(model, batch)
 
 
 def by_token(model, batch):
@@ -49,7 +57,10 @@ def flattened(samples):
         (loader(TensorDataset(X, Y.float())), lambda model, batch: classify(model, (batch[0], batch[1].long()))),
         (loader(TensorDataset(X, Y[:, None])), lambda model, batch: classify(model, (batch[0], batch[1][:, 0]))),
         (loader(), proximal),
-        (loader(), lambda model, batch: -model(batch[0]).softmax(1).gather(1, batch[1][:, None]).log().mean()),
+        (loader(rows(x=X, label=LENGTHS, digit=Y)), by("x", "digit")),
+        (loader(rows(x=X, label=Y, site=LENGTHS)), both(by("x", "site"), by("x", "label"))),
+        (loader(rows(x=X, name=[f"class {y}" for y in Y], number=Y)), by("x", "number")),
+        (loader(TensorDataset(X, LATE_FLAG, Y), 1), by(0, 2)),
     ],
     ids=[
         "a dict",
@@ -62,11 +73,141 @@ def flattened(samples):
         "floats",
         "a column",
         "FedProx",
-        "a hand-made loss",
+        "beside a column that is only called so",
+        "beside a second task",
+        "beside their names",
+        "batches of one",
     ],
 )
 def test_labels_are_found(batches, loss):
     assert observed(lambda: fit(batches, loss=loss))["label_counts"] == COUNTS
+
+
+def one_hot(labels):
+    return functional.one_hot(labels, 5).float()
+
+
+def mixed(scores, y):
+    return functional.cross_entropy(scores, 0.3 * one_hot(y) + 0.7 * one_hot(y.roll(1)))
+
+
+def in_pieces(scores, y):
+    return sum(functional.cross_entropy(*piece) for piece in zip(scores.split(3), y.split(3), strict=True))
+
+
+LOSSES = {
+    "an imported function": cross_entropy,
+    "smoothed and weighted": lambda s, y: cross_entropy(s, y, torch.arange(1.0, 6), label_smoothing=0.1),
+    "summed and scaled": lambda s, y: 1024 * cross_entropy(s, y, reduction="none").sum() / 3,
+    "likelihood": lambda s, y: functional.nll_loss(s.log_softmax(1), y),
+    "margin": functional.multi_margin_loss,
+    "made one-hot": lambda s, y: cross_entropy(s, one_hot(y)),
+    "binary on one-hot rows": lambda s, y: functional.binary_cross_entropy_with_logits(s, one_hot(y)),
+    "mixup": lambda s, y: 0.3 * cross_entropy(s, y.flip(0)) + 0.7 * cross_entropy(s, y),
+    "mixup of rows": mixed,
+    "two views": lambda s, y: cross_entropy(torch.cat([s, s]), torch.cat([y, y])),
+    "sorted": lambda s, y: cross_entropy(s[s[:, 0].argsort()], y[s[:, 0].argsort()]),
+    "in pieces": in_pieces,
+    "beside a contrastive loss": lambda s, y: cross_entropy(s @ s.T, torch.arange(len(s))) + cross_entropy(s, y),
+    "checkpointed": lambda s, y: checkpoint(cross_entropy, s, y, use_reentrant=False),
+    "gathered": lambda s, y: -s.softmax(1).gather(1, y[:, None]).log().mean(),
+    "indexed": lambda s, y: -s.log_softmax(1)[torch.arange(len(y)), y].mean(),
+    "normalized": lambda s, y: (s.logsumexp(1) - s.gather(1, y[:, None])[:, 0]).mean(),
+    "multiplied": lambda s, y: -(one_hot(y) * (0.3 * s).log_softmax(1) + 0.3 * s.log_softmax(1)).sum(1).mean(),
+    "divergence": lambda s, y: functional.kl_div(s.log_softmax(1), 0.9 * one_hot(y) + 0.02, reduction="batchmean"),
+}
+
+
+@pytest.mark.parametrize("case", LOSSES)
+def test_the_target_of_any_classification_loss_is_counted(case):
+    batches = loader(TensorDataset(X, LATE_FLAG, Y), shuffle=True)
+    profile = observed(lambda: fit(batches, 2, loss=lambda model, batch: LOSSES[case](model(batch[0]), batch[2])))
+    assert profile["label_counts"] == COUNTS
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_target_of_a_scripted_loss_is_counted():
+    def loss(model, batch):
+        return torch.jit.script(torch.nn.CrossEntropyLoss())(model(batch[0]), batch[1])
+
+    assert node_of(lambda: fit(loader(), loss=loss)).profile()["label_counts"] == COUNTS
+
+
+def test_a_checkpointed_hand_made_loss_is_not_computed_again_to_be_read():
+    calls = []
+
+    def likelihood(scores, y):
+        calls.append(1)
+        return -scores.log_softmax(1).gather(1, y[:, None]).mean()
+
+    observed(lambda: fit(loader(), loss=lambda m, b: checkpoint(likelihood, m(b[0]), b[1], use_reentrant=False)))
+    assert len(calls) == 2 * 2 * 7
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda s, y: functional.binary_cross_entropy(s.sigmoid(), y),
+        lambda s, y: functional.binary_cross_entropy_with_logits(s, 0.9 * y + 0.05),
+        lambda s, y: functional.soft_margin_loss(s, 2 * y - 1),
+        lambda s, y: -(y * (s.sigmoid() + 1e-7).log() + (1 - y) * (1 - s.sigmoid()).log()).mean(),
+        lambda s, y: (1 - (2 * y - 1) * s).clamp(min=0).mean(),
+    ],
+    ids=["probabilities", "smoothed", "soft margin", "hand-made", "hinge"],
+)
+def test_the_target_of_any_binary_loss_is_counted(loss):
+    batches = loader(TensorDataset(X, LATE_FLAG, (Y == 4).float()[:, None]))
+    profile = observed(lambda: fit(batches, loss=lambda model, batch: loss(model(batch[0]), batch[2]), outputs=1))
+    assert profile["label_counts"] == {"0": 43, "1": 7}
+
+
+def test_samples_that_are_marked_as_unlabelled_may_be_kept_from_the_loss():
+    labels = torch.where(INDEX % 3 == 0, -1, Y)
+
+    def loss(model, batch):
+        return classify(model, [part[batch[1] >= 0] for part in batch])
+
+    assert observed(lambda: fit(loader(TensorDataset(X, labels)), loss=loss))["label_counts"] == counts_of(labels)
+
+
+def trained_and_evaluated(batches, loss, held_out=None, outputs=5):
+    """The label counts of a training, and of an evaluation that computes no loss."""
+    work = iter([lambda: fit(batches, loss=loss, outputs=outputs), lambda: look_at(held_out or batches)])
+    node = node_of(lambda: next(work)())
+    return node.profile("train").get("label_counts"), node.profile("evaluate").get("eval_label_counts")
+
+
+@pytest.mark.parametrize("label", [0, 1, 3])
+def test_a_client_with_one_class_has_it_counted_and_not_a_flag_that_agrees_in_training(label):
+    alike = torch.full((50,), label)
+    batches, held_out = loader(TensorDataset(X, alike, alike)), loader(TensorDataset(X, LATE_FLAG, Y))
+    assert trained_and_evaluated(batches, by(0, 2), held_out) == ({str(label): 50}, COUNTS)
+
+
+def test_one_sample_of_each_class_in_order_is_not_taken_for_indices():
+    assert observed(lambda: fit(loader(TensorDataset(X[:5], INDEX[:5]))))["label_counts"] == counts_of(range(5))
+
+
+@pytest.mark.parametrize(
+    ("held_out", "counts"),
+    [
+        (TensorDataset(X, Y, INDEX), COUNTS),
+        (TensorDataset(X, LATE_FLAG, Y), None),
+        (TensorDataset(X, 40 + LENGTHS), None),
+        (TensorDataset(X[:5], INDEX[:5]), None),
+        ([(x, f"MRN-{number % 2}") for number, x in enumerate(X)], None),
+    ],
+    ids=["an index more", "a flag in between", "ages", "indices", "patients"],
+)
+def test_an_evaluation_without_a_loss_counts_only_the_column_that_training_read(held_out, counts):
+    assert trained_and_evaluated(loader(), classify, loader(held_out)) == (COUNTS, counts)
+
+
+def test_an_evaluation_whose_loss_reads_something_else_does_not_go_by_training():
+    work = iter([lambda: fit(loader()), lambda: score(loader(TensorDataset(X, LATE_FLAG)), contrastive)])
+    node = node_of(lambda: next(work)())
+    assert node.profile("train")["label_counts"] == COUNTS
+    assert "eval_label_counts" not in node.profile("evaluate")
 
 
 def test_float_zeros_and_ones_are_labels():
@@ -107,6 +248,40 @@ def unsupervised(model, batch):
     return model(batch[0]).exp().mean()
 
 
+def contrastive(model, batch):
+    return cross_entropy(model(batch[0]) @ model(batch[0] + 0.1).T, torch.arange(len(batch[0])))
+
+
+def first_of_many(model, batch):
+    return cross_entropy(model(batch[0]), torch.zeros(len(batch[0]), dtype=torch.long))
+
+
+def adversarial(model, batch):
+    scores = model(batch[0])[:, 0]
+    real, fake = torch.ones_like(scores), torch.zeros_like(scores)
+    return sum(functional.binary_cross_entropy_with_logits(scores, target) for target in (real, fake))
+
+
+def looked_up(labels, position=1):
+    return lambda model, batch: cross_entropy(model(batch[0]), labels[batch[position]])
+
+
+def diagnosed(model, batch):
+    return cross_entropy(model(batch[0]), batch[1].argmax(1))
+
+
+def weighted(model, batch):
+    return -(batch[2] * (batch[1] * model(batch[0]).log_softmax(1)).sum(1)).mean()
+
+
+def patients(numbers):
+    return [f"MRN-{number}" for number in numbers]
+
+
+def zipped(*columns):
+    return list(zip(*columns, strict=True))
+
+
 ONE_HOT = functional.one_hot(Y).float()
 NOT_CLASSES = {
     "real targets": (loader(TensorDataset(X, X[:, 0])), regress(functional.mse_loss)),
@@ -124,6 +299,24 @@ NOT_CLASSES = {
     "masks": (loader(TensorDataset(X, TOKENS.reshape(50, 2, 3))), by_token),
     "an attribute beside many labels": (loader(TensorDataset(X, ONE_HOT, BINARY)), multi_label),
     "an attribute beside soft labels": (loader(TensorDataset(X, ONE_HOT, BINARY)), classify),
+    "patients beside a contrastive loss": (loader(zipped(X, patients(INDEX // 10)), shuffle=True), contrastive),
+    "a patient a sample in one batch": (loader(zipped(X, patients(INDEX)), 50), contrastive),
+    "indices beside a contrastive loss": (loader(TensorDataset(X, INDEX)), contrastive),
+    "the same in one batch": (loader(TensorDataset(X, INDEX.int()), 50), contrastive),
+    "slice numbers that repeat with the batches": (loader(TensorDataset(X, INDEX % 8)), contrastive),
+    "a flag of zeros beside targets of zeros": (loader(TensorDataset(X, 0 * Y)), first_of_many),
+    "a flag beside an adversarial loss": (loader(TensorDataset(X, LATE_FLAG), 1), adversarial),
+    "a flag of zeros beside it": (loader(TensorDataset(X, 0 * Y)), adversarial),
+    "a flag beside no target": (loader(TensorDataset(X, LATE_FLAG)), unsupervised),
+    "a flag that agrees in the first batches": (loader(TensorDataset(X, ONE_HOT, (Y > 0).long())), diagnosed),
+    "a flag that weighs the loss": (loader(TensorDataset(X, ONE_HOT, LATE_FLAG)), weighted),
+    "a patient for each diagnosis": (loader(zipped(X, ONE_HOT, patients(Y))), diagnosed),
+    "the one patient of a client with one class": (loader(zipped(X, patients(0 * Y), INDEX)), looked_up(0 * Y + 2, 2)),
+    "indices that look up the targets": (loader(TensorDataset(X, INDEX)), looked_up(Y)),
+    "the same in batches of one": (loader(TensorDataset(X, INDEX), 1), looked_up(Y)),
+    "stages behind a binary target": (loader(), lambda model, batch: classify(model, (batch[0], batch[1].clamp(0, 1)))),
+    "a flag under MSE": (loader(TensorDataset(X, LATE_FLAG)), regress(functional.mse_loss)),
+    "actions": (loader(), lambda model, batch: model(batch[0]).gather(1, batch[1][:, None]).square().mean()),
     "sample numbers": (loader(TensorDataset(X, torch.arange(50))), unsupervised),
     "file names": (loader([(x, f"/data/{number % 4}.png") for number, x in enumerate(X)]), unsupervised),
 }
@@ -147,8 +340,12 @@ def test_nor_do_they_when_a_client_evaluates_before_it_has_trained(case):
 
 @pytest.mark.parametrize(
     "loss",
-    [classify, lambda model, batch: torch.nn.NLLLoss()(model(batch[0]).log_softmax(1), batch[1])],
-    ids=["cross-entropy", "likelihood"],
+    [
+        classify,
+        lambda model, batch: torch.nn.NLLLoss()(model(batch[0]).log_softmax(1), batch[1]),
+        lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
+    ],
+    ids=["cross-entropy", "likelihood", "a function"],
 )
 def test_a_client_that_has_never_trained_goes_by_its_evaluation_loss(loss):
     assert node_of(lambda: score(loader(), loss)).profile("evaluate")["eval_label_counts"] == COUNTS
@@ -164,8 +361,8 @@ def test_an_evaluation_without_a_loss_has_labels_once_training_has_shown_them_to
 @pytest.mark.parametrize(
     ("batches", "loss", "key"),
     [
-        (loader(rows(x=X, fine=Y, coarse=Y // 2)), by("x", "fine"), "fine"),
-        (loader(TensorDataset(X, Y // 2, Y)), by(0, 2), 2),
+        (loader(rows(x=X, fine=Y, coarse=Y // 2)), both(by("x", "fine"), by("x", "coarse")), "fine"),
+        (loader(TensorDataset(X, Y // 2, Y)), both(by(0, 1), by(0, 2)), 2),
     ],
 )
 def test_ambiguous_labels_stay_unknown_until_the_label_key_names_them(batches, loss, key, caplog):
@@ -201,3 +398,22 @@ def test_an_evaluation_loss_may_be_compiled_while_it_is_watched(convert):
         return convert(torch.nn.CrossEntropyLoss())(model(batch[0]), batch[1])
 
     assert node_of(lambda: score(loader(), loss)).profile("evaluate")["eval_volume"] == 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [True, False], ids=["one graph", "a loss that is left to plain PyTorch"])
+def test_the_same_graphs_are_compiled_with_and_without_recording(whole):
+    def graphs_of(run):
+        def backend(graph, _):
+            graphs.append([node.target for node in graph.graph.nodes if node.op == "call_function"])
+            return graph.forward
+
+        graphs = []
+        torch.compiler.reset()
+        loss = cross_entropy if whole else torch.compiler.disable(lambda s, y: cross_entropy(s, y), recursive=False)
+        step = torch.compile(lambda model, batch: loss(model(batch[0]), batch[1]), backend=backend, fullgraph=whole)
+        for _ in range(2):
+            run(lambda: fit(loader(drop_last=True), loss=step))
+        return graphs
+
+    assert graphs_of(lambda work: node_of(work).send()) == graphs_of(lambda work: work())

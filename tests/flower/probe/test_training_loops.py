@@ -192,14 +192,10 @@ def test_gradient_accumulation_is_told_from_the_batch_size():
 
 
 def test_steps_count_once_with_subclassed_renewed_and_several_optimizers():
-    class Proximal(torch.optim.SGD):
-        def step(self):
-            return super().step()
-
     def work():
         model = nn.Linear(4, 5)
         for rate in (0.5, 0.25):
-            optimizers = [Proximal([model.weight], lr=rate), torch.optim.SGD([model.bias], lr=rate)]
+            optimizers = [Subclassed([model.weight], lr=rate), torch.optim.SGD([model.bias], lr=rate)]
             for batch in loader():
                 classify(model, batch).backward()
                 for optimizer in optimizers:
@@ -208,6 +204,57 @@ def test_steps_count_once_with_subclassed_renewed_and_several_optimizers():
 
     profile = observed(work)
     assert (values(profile), profile["learning_rate"]) == ((8, 2, 50, COUNTS, 14), 0.5)
+
+
+class Subclassed(torch.optim.SGD):
+    def step(self):
+        return super().step()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, Subclassed, lambda *a, **k: torch.optim.SGD(*a, **k, fused=True)])
+@pytest.mark.parametrize(
+    ("batch_size", "every", "overflows"),
+    [(50, 1, range(3)), (50, 1, range(5)), (25, 1, range(0, 10, 2)), (5, 2, range(30))],
+    ids=["the first epochs", "all", "every other", "with accumulation"],
+)
+def test_steps_that_a_scaler_skips_count_like_others(kind, batch_size, every, overflows):
+    def work():
+        model, scaler = nn.Linear(4, 5), torch.amp.GradScaler("cpu")
+        optimizer, batches = kind(model.parameters(), lr=0.5), loader(batch_size=batch_size)
+        for number, batch in enumerate(itertools.chain.from_iterable([batches] * 5)):
+            with torch.autocast("cpu"):
+                loss = classify(model, batch)
+            scaler.scale(loss * (torch.inf if number in overflows else 1)).backward()
+            if (number + 1) % every == 0:
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        return model
+
+    profile = observed(work)
+    assert values(profile) == (batch_size, 5, 50, COUNTS, 250 // batch_size // every)
+    assert (profile["accumulation"], profile["learning_rate"], partial(profile)) == (every, 0.5, set())
+
+
+@pytest.mark.parametrize("kind", [Subclassed, torch.optim.LBFGS])
+def test_a_step_counts_once_however_often_it_calls_its_base_or_its_closure(kind):
+    def work():
+        model = nn.Linear(4, 5)
+        torch.optim.SGD(model.parameters())  # From now on the base class's step fires the hooks too.
+        optimizer = kind(model.parameters(), lr=0.01)
+        for batch in loader():
+
+            def closure(batch=batch):
+                optimizer.zero_grad()
+                loss = classify(model, batch)
+                loss.backward()
+                return loss
+
+            closure()
+            optimizer.step(*[closure] * (kind is torch.optim.LBFGS))
+        return model
+
+    assert values(observed(work)) == (8, 1, 50, COUNTS, 7)
 
 
 @pytest.mark.slow
@@ -293,7 +340,7 @@ def test_pytorch_is_left_as_it_was_even_when_the_app_raises(phase):
     def hooks():
         optimizers = sys.modules["torch.optim.optimizer"]
         iterator = type(iter(loader()))
-        calls = len(torch.nn.modules.module._global_forward_hooks)
+        calls = torch._C._nn.cross_entropy_loss, torch.binary_cross_entropy_with_logits, torch.amp.GradScaler.step
         steps = (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
         return iterator.__next__, iterator._next_index, torch.autograd.backward, calls, *map(len, steps)
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,10 +68,11 @@ def size_of(parts: Mapping[str, Any], most: int | None) -> int | None:
 def columns_of(parts: Mapping[str, Any], size: int) -> dict[str, Any]:
     """Copies, since the app may change a batch in place."""
     shapes = ((size,), (size, 1), ()) if size == 1 else ((size,), (size, 1))
-    return {key: _copy(part) for key, part in parts.items() if _shape(part) in shapes}
+    return {key: copy_of(part) for key, part in parts.items() if _shape(part) in shapes}
 
 
-def _copy(part: Any) -> Any:
+def copy_of(part: Any) -> Any:
+    """A flat copy: a list, or a tensor if it is on a GPU."""
     if not hasattr(part, "is_cpu"):
         return np.array(part, dtype=object).reshape(-1).tolist()
     if part.is_sparse:
@@ -79,6 +81,17 @@ def _copy(part: Any) -> Any:
         part = part.reshape(-1)
     # Reading a tensor now would make the loop wait for its GPU.
     return part.tolist() if part.is_cpu else part.detach().clone()
+
+
+def one_hot_widths(parts: Mapping[str, Any], size: int) -> set[int]:
+    """The widths of the parts that have a one-hot row a sample."""
+    widths = set()
+    for part in parts.values():
+        if len(shape := _shape(part)) == 2 and shape[0] == size and shape[1] > 1:
+            with suppress(TypeError, RuntimeError):
+                if (part[0] != 0).sum() == 1 and (part.sum(1) == 1).all():
+                    widths.add(shape[1])
+    return widths
 
 
 def values_of(column: Any) -> list[Any]:
@@ -115,9 +128,10 @@ class Layout:
         try:
             for name, key in self.places:
                 part = batch[key]
-                if part.ndim != 1 or not part.is_cpu or len(values := part.tolist()) != size:
+                shape = part.shape
+                if not part.is_cpu or shape not in ((size,), (size, 1)):
                     return None
-                columns[name] = values
+                columns[name] = part.tolist() if len(shape) == 1 else part.flatten().tolist()
         except (LookupError, AttributeError, RuntimeError):
             return None
         return columns

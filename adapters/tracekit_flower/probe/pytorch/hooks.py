@@ -1,4 +1,4 @@
-"""The hooks into PyTorch, and all of its private names that the client half uses.
+"""The hooks into PyTorch, and with `losses` all of its private names that the client half uses.
 
 The hooks sit on the DataLoader's iterator rather than on the loader. So the app still gets PyTorch's own iterator, one
 that it keeps from round to round is seen too, and each batch comes with the positions of its samples.
@@ -6,12 +6,14 @@ that it keeps from round to round is seen too, and each batch comes with the pos
 Function calls are most of what a batch costs, so each hook does its own work and catches its own faults.
 """
 
+import math
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, wraps
+from types import FrameType
 from typing import Any
 
 from ..notes import guarded, report_fault
@@ -19,9 +21,10 @@ from ..patches import Shared, patched
 from .batches import positions_of
 from .imports import after_import
 from .loops import Loop, Pass, Source
-from .losses import Node, read_loss, reads_scores
+from .losses import targets_in_graph
 
-_GRAPH_NODES = 64
+_CLASS_LOSSES = ("cross_entropy_loss", "nll_loss_nd", "multi_margin_loss")
+_BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss")
 
 _loop: ContextVar[Loop | None] = ContextVar("tracekit_loop", default=None)
 
@@ -31,7 +34,7 @@ def watching(loop: Loop) -> Iterator[None]:
     """Tell `loop` of the batches, losses and optimizer steps of this thread."""
     token = _loop.set(loop)
     try:
-        with _LOOPS.held(), loop.until_loss:
+        with _LOOPS.held(), loop.loss_hooks, loop.graph_hooks:
             yield
     finally:
         _loop.reset(token)
@@ -72,7 +75,7 @@ def _watching_batches(torch: Any) -> Iterator[None]:
     @wraps(draw)
     def next_index(iterator: Any) -> Any:
         indices = draw(iterator)
-        if (loop := _loop.get()) is not None:
+        if (loop := _loop.get()) is not None and getattr(iterator, "_tracekit_redundant", None) is not loop.token:
             try:
                 # Workers ask ahead of what they deliver, so the positions wait on the iterator, by batch number.
                 if (drawn := getattr(iterator, "_tracekit_drawn", None)) is None:
@@ -94,10 +97,11 @@ def _watching_batches(torch: Any) -> Iterator[None]:
             raise
         if (loop := _loop.get()) is not None:
             try:
-                number, drawn = iterator._num_yielded - 1, getattr(iterator, "_tracekit_drawn", None)
-                indices = drawn.pop(number, None) if drawn else None
+                number = iterator._num_yielded - 1
                 if number == 0 or (current := loop.open.get(id(iterator))) is None:
                     current = _begin_pass(loop, iterator, from_start=number == 0)
+                drawn = None if current.redundant else getattr(iterator, "_tracekit_drawn", None)
+                indices = drawn.pop(number, None) if drawn else None
                 loop.on_batch(current, batch, indices if current.source.ordered else None, gradients())
             except Exception as error:
                 _give_up(loop, error)
@@ -108,14 +112,21 @@ def _watching_batches(torch: Any) -> Iterator[None]:
 
 
 def _begin_pass(loop: Loop, iterator: Any, from_start: bool) -> Pass:
-    if not loop.passes:
-        loop.until_loss.enter_context(_LOSSES.held())
-        if loop.wants_scores:
-            loop.until_loss.enter_context(_SCORES.held())
     stream = isinstance(iterator._dataset, sys.modules["torch"].utils.data.IterableDataset)
     ordered = not stream and getattr(iterator, "_in_order", True)
     source = Source(iterator._dataset, iterator._index_sampler, iterator._auto_collation, stream, ordered)
-    return loop.on_start(id(iterator), source, from_start)
+    begun = loop.on_start(id(iterator), source, from_start)
+    if begun.redundant:
+        iterator._tracekit_redundant, iterator._tracekit_drawn = loop.token, {}
+    if begun.redundant and all(one.ended or one.source.dataset is source.dataset for one in loop.listening.values()):
+        loop.loss_hooks.close()
+        loop.graph_hooks.close()
+        loop.hooked = False
+    elif not loop.hooked:
+        loop.loss_hooks.enter_context(_LOSSES.held())
+        loop.graph_hooks.enter_context(_GRAPHS.held())
+        loop.hooked = True
+    return begun
 
 
 def _compiling(torch: Any) -> Any:
@@ -127,80 +138,111 @@ def _compiling(torch: Any) -> Any:
 def _watching_steps(torch: Any) -> Iterator[None]:
     optimizers, compiling = sys.modules["torch.optim.optimizer"], _compiling(torch)
 
-    def before(optimizer: Any, _arguments: Any, _keywords: Any) -> None:
+    def after(optimizer: Any, _arguments: Any, _keywords: Any) -> None:
         if not compiling() and (loop := _loop.get()) is not None:
             try:
-                loop.before_step(optimizer)
+                stepper = loop.stepper_of(optimizer)
+                if not (stepper.inherits and _is_inner_step(sys._getframe(1))):
+                    loop.on_step(stepper)
             except Exception as error:
                 _give_up(loop, error)
 
-    def after(optimizer: Any, _arguments: Any, _keywords: Any) -> None:
-        if not compiling() and (loop := _loop.get()) is not None:
-            loop.after_step(id(optimizer))
+    scale_and_step = torch.amp.GradScaler.step
 
-    with optimizers.register_optimizer_step_pre_hook(before), optimizers.register_optimizer_step_post_hook(after):
+    @wraps(scale_and_step)
+    def scaled_step(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        loop = None if compiling() else _loop.get()
+        steps = loop.steps if loop else 0
+        result = scale_and_step(scaler, optimizer, *arguments, **keywords)
+        if loop is not None and loop.steps == steps:
+            try:
+                loop.on_skipped_step(optimizer)
+            except Exception as error:
+                _give_up(loop, error)
+        return result
+
+    with (
+        optimizers.register_optimizer_step_post_hook(after),
+        patched(torch.amp.GradScaler, "step", scaled_step),
+    ):
         yield
 
 
-def _watching_losses() -> AbstractContextManager[None]:
-    autograd = sys.modules["torch"].autograd
-    original = autograd.backward
+def _is_inner_step(step: FrameType) -> bool:
+    """A subclass that calls `super().step()` fires the hooks twice, both times from PyTorch's wrapper of a step."""
+    outer = (frame for frame, _ in traceback.walk_stack(step.f_back) if frame.f_code is step.f_code)
+    return any(frame.f_locals["self"] is step.f_locals["self"] for frame in outer)
+
+
+@contextmanager
+def _watching_losses() -> Iterator[None]:
+    """Hook the operators under `torch.nn.functional`'s losses, which modules and imported names all end in."""
+    torch = sys.modules["torch"]
+    with ExitStack() as stack:
+        for name in _CLASS_LOSSES + _BINARY_LOSSES:
+            owner = torch._C._nn if hasattr(torch._C._nn, name) else torch
+            hook = _loss_hook(torch, name, getattr(owner, name))
+            stack.enter_context(patched(owner, name, hook))
+        # Otherwise torch.compile would compile a loss that it leaves to plain PyTorch, and so change its rounding.
+        if frames := sys.modules.get("torch._dynamo.eval_frame"):
+            frames.skip_code(hook.__code__)
+        yield
+
+
+@cache  # TorchScript knows an operator by its id, so a hook must live on.
+def _loss_hook(torch: Any, name: str, operator: Any) -> Any:
+    compiling, binary = _compiling(torch), name in _BINARY_LOSSES
+    real = torch.Tensor.__torch_dispatch__
+
+    def see(scores: Any, target: Any) -> None:
+        if compiling() or (loop := _loop.get()) is None or not loop.listening:
+            return
+        try:
+            # Compilers call a loss on stand-ins for tensors.
+            if getattr(type(target), "__torch_dispatch__", None) is not real:
+                return
+            if not scores.requires_grad and loop.phase == "train":
+                return
+            shape = scores.shape
+            if not binary and len(shape) > 2:
+                return
+            if loop.on_target(target, 2 if binary else shape[-1]) and loop.graphs_left:
+                loop.graphs_left = 0
+                loop.graph_hooks.close()
+        except RuntimeError:
+            pass  # A tensor inside `vmap` has no values to read.
+        except Exception as error:
+            _give_up(loop, error)
+
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        loss = operator(*arguments, **keywords)
+        if len(arguments) > 1:
+            see(arguments[0], arguments[1])
+        return loss
+
+    torch.jit._builtins._register_builtin(hook, f"aten::{name}")
+    return wraps(operator)(hook)
+
+
+def _watching_graphs() -> AbstractContextManager[None]:
+    """A hand-made loss calls none of those operators, but its graph shows what it is."""
+    torch = sys.modules["torch"]
+    original, compiling = torch.autograd.backward, _compiling(torch)
 
     @wraps(original)
     def backward(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (loop := _loop.get()) is not None and loop.passes:
-            _see_loss(loop, lambda: _nodes_near(tensors))
+        if not compiling() and (loop := _loop.get()) is not None and loop.graphs_left and loop.listening:
+            try:
+                loop.graphs_left -= 1
+                with suppress(RuntimeError):  # A graph that has been freed is for PyTorch to complain of.
+                    for target, width in targets_in_graph(tensors):
+                        if loop.on_target(target, width):
+                            loop.graphs_left = math.inf
+            except Exception as error:
+                _give_up(loop, error)
         return original(tensors, *arguments, **keywords)
 
-    return patched(autograd, "backward", backward)
+    return patched(torch.autograd, "backward", backward)
 
 
-def _nodes_near(losses: Any) -> list[Node]:
-    roots = losses if isinstance(losses, list | tuple) else [losses]
-    pending = deque(getattr(root, "grad_fn", None) for root in roots)
-    nodes: list[Node] = []
-    while pending and len(nodes) < _GRAPH_NODES:
-        if (node := pending.popleft()) is not None:
-            nodes.append((node.name(), _input_shape(node) if reads_scores(node.name()) else ()))
-            pending.extend(parent for parent, _ in node.next_functions)
-    return nodes
-
-
-def _input_shape(node: Any) -> tuple[int, ...]:
-    """From the graph's metadata. Reading a saved tensor could make a checkpointed model run again."""
-    parent, output = node.next_functions[0]
-    outputs = getattr(parent, "_input_metadata", None)
-    return tuple(outputs[output].shape) if outputs else ()
-
-
-def _watching_scores() -> Any:
-    """Evaluation builds no graph, so its loss is seen as it is called.
-
-    Only modules can be: a patch on `F.cross_entropy` breaks torch.compile and TorchScript.
-    """
-    nn, compiling = sys.modules["torch.nn"], _compiling(sys.modules["torch"])
-
-    def called(module: Any, inputs: Any, _output: Any) -> None:
-        if compiling() or not isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss)) or len(inputs) != 2:
-            return
-        if (loop := _loop.get()) is not None and loop.wants_scores and loop.passes:
-            _see_loss(loop, lambda: _nodes_of(*inputs))
-
-    return nn.modules.module.register_module_forward_hook(called)
-
-
-def _nodes_of(scores: Any, target: Any) -> list[Node]:
-    """The node that a graph would have. Targets with the shape of the scores are probabilities."""
-    return [("LogSoftmax" if target.shape == scores.shape else "NllLoss", tuple(scores.shape))]
-
-
-def _see_loss(loop: Loop, nodes: Callable[[], list[Node]]) -> None:
-    try:
-        if loop.loss is None:
-            loop.loss = read_loss(nodes(), loop.largest_batch)
-            loop.until_loss.close()
-    except Exception as error:
-        _give_up(loop, error)
-
-
-_LOOPS, _LOSSES, _SCORES = Shared(_watching_loops), Shared(_watching_losses), Shared(_watching_scores)
+_LOOPS, _LOSSES, _GRAPHS = Shared(_watching_loops), Shared(_watching_losses), Shared(_watching_graphs)

@@ -3,22 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..profiles import Inferred
-from .loops import Loop, Pass, length
-from .samples import Samples, is_whole, samplers_of, samples_of, size_in, used
-from .targets import NoLabelsError, label_counts
+from .loops import Loop, Pass, length, size_in
+from .samples import Samples, is_whole, samplers_of, samples_of, used
+from .targets import NoLabelsError, named_label_counts, seen_label_counts
 
 
-def infer(loop: Loop, loss: Mapping[str, Any] | None, weight: float | None) -> Inferred:
-    """`weight` is the number of examples that the reply names."""
+def infer(loop: Loop, known: Mapping[str, Any] | None, weight: float | None) -> Inferred:
+    """`known` is what the client's training showed about its labels, and `weight` the reply's number of examples."""
     inferred = Inferred()
     if not loop.broken:
         if loop.phase == "train":
-            _training(loop, loss or {}, inferred)
+            _training(loop, inferred)
         else:
-            _evaluation(loop, loss or {}, weight, inferred)
+            _evaluation(loop, known, weight, inferred)
     return inferred
 
 
@@ -37,7 +38,7 @@ def _by_dataset(passes: Sequence[Pass]) -> list[list[Pass]]:
     return list(groups.values())
 
 
-def _training(loop: Loop, loss: Mapping[str, Any], inferred: Inferred) -> None:
+def _training(loop: Loop, inferred: Inferred) -> None:
     if not loop.steppers:
         return
     main = max(loop.steppers.values(), key=lambda stepper: stepper.steps)
@@ -50,7 +51,9 @@ def _training(loop: Loop, loss: Mapping[str, Any], inferred: Inferred) -> None:
         return
     passes = max(groups, key=lambda group: sum(size_in(one.batches) for one in group))
     _pace(passes, len(loop.steppers), inferred)
-    _data(samples_of(passes), passes[0].keys, "", loop, loss, inferred)
+    shown = _data(passes, samples_of(passes), "", loop, None, inferred)
+    if loop.loss is not None:
+        loop.loss.update(shown)
     if len(groups) > 1:
         inferred.partial |= {"epochs", "volume", "label_counts"}
 
@@ -82,8 +85,12 @@ def _pace(passes: Sequence[Pass], optimizers: int, inferred: Inferred) -> None:
         inferred.partial.add("epochs")
 
 
-def _evaluation(loop: Loop, loss: Mapping[str, Any], weight: float | None, inferred: Inferred) -> None:
+def _evaluation(loop: Loop, known: Mapping[str, Any] | None, weight: float | None, inferred: Inferred) -> None:
     # Personalized clients fine-tune before they evaluate.
+    if loop.untaught:
+        for tuned in _by_dataset([one for one in loop.passes if _trained(one, len(loop.steppers))]):
+            with suppress(NoLabelsError):
+                _, known = seen_label_counts(tuned, samples_of(tuned), None)
     passes = [one for one in loop.passes if one.batches and not _trained(one, len(loop.steppers))]
     passes = [one for one in passes if is_whole(one)] or passes
     # Two samplers over one data set are two splits of it.
@@ -92,23 +99,35 @@ def _evaluation(loop: Loop, loss: Mapping[str, Any], weight: float | None, infer
         sampler = samplers_of(one.source)[-1]
         split = 0 if one.source.stream or hasattr(sampler, "data_source") else id(sampler)
         groups.setdefault((id(one.source.dataset), split), []).append(one)
-    candidates = [(samples_of(group), group[0].keys) for group in groups.values()]
-    candidates = [pair for pair in candidates if pair[0].volume == weight] or candidates
+    candidates = [(group, samples_of(group)) for group in groups.values()]
+    candidates = [pair for pair in candidates if pair[1].volume == weight] or candidates
     if candidates:
-        _data(*candidates[-1], "eval_", loop, loss, inferred)
+        _data(*candidates[-1], "eval_", loop, known, inferred)
     if len(candidates) > 1:
         inferred.partial |= {"eval_volume", "eval_label_counts"}
 
 
 def _data(
-    samples: Samples, keys: Sequence[str], prefix: str, loop: Loop, loss: Mapping[str, Any], inferred: Inferred
-) -> None:
+    passes: Sequence[Pass],
+    samples: Samples,
+    prefix: str,
+    loop: Loop,
+    known: Mapping[str, Any] | None,
+    inferred: Inferred,
+) -> dict[str, Any]:
+    """Enter the volume and the label counts, and return what the losses showed about the labels."""
+    shown: dict[str, Any] = {}
     if samples.volume is None:
-        return
+        return shown
     inferred.values[f"{prefix}volume"] = samples.volume
     if not samples.volume_known:
         inferred.partial |= {f"{prefix}volume", f"{prefix}label_counts"}
     try:
-        inferred.values[f"{prefix}label_counts"] = label_counts(samples.columns, keys, loop.label_key(), loss)
+        if (key := loop.label_key()) is not None:
+            counts = named_label_counts(samples.columns, passes[0].keys, key)
+        else:
+            counts, shown = seen_label_counts(passes, samples, known)
+        inferred.values[f"{prefix}label_counts"] = counts
     except NoLabelsError as error:
         inferred.why_no_labels = str(error)
+    return shown

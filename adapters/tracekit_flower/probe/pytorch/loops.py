@@ -7,13 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from .. import protections
-from .batches import Layout, columns_of, parts_of, positions_of, size_of
+from .batches import Layout, columns_of, one_hot_widths, parts_of, positions_of, size_of
+from .losses import classes_in
+
+Target = tuple[Any, int | None]
+"""The class of each sample as a loss read it, and the number of classes if the loss shows it."""
 
 
 def length(sized: Any) -> int | None:
@@ -50,11 +53,12 @@ class Batch:
     positions: "array[int] | None"
     """Which samples of the data set it holds."""
     columns: dict[str, Any]
+    targets: list[Target]
+    """Those of the classification losses that came while it was its pass's newest."""
 
 
-@lru_cache(maxsize=256)
-def _sized(size: int) -> Batch:
-    return Batch(size, None, {})
+def size_in(batches: Iterable[Batch]) -> int:
+    return sum([batch.size or 0 for batch in batches])
 
 
 def positions_in(batches: Iterable[Batch]) -> np.ndarray:
@@ -68,11 +72,16 @@ class Pass:
     source: Source
     from_start: bool
     redundant: bool
-    """An earlier pass has trained on every sample, so only the sizes of this one's batches are kept."""
+    """An earlier pass has trained on every sample, so this one's batches are only counted."""
     batches: list[Batch] = field(default_factory=list)
     keys: tuple[str, ...] = ()
     """The names of its batches' parts."""
     layout: Layout | None = None
+    one_hot_widths: set[int] = field(default_factory=set)
+    first_tensors: dict[str, Any] = field(default_factory=dict)
+    """The first batch's columns themselves, until its losses have come."""
+    handed: dict[str, bool] = field(default_factory=dict)
+    """Whether a loss was given that very tensor. It is not known for one that would have had to be converted."""
     ended: bool = False
     waiting: int = 0
     """Batches since the last optimizer step that were fetched with gradients on."""
@@ -92,38 +101,49 @@ class Stepper:
 
     name: str
     learning_rate: float | None
+    inherits: bool = False
+    """Whether its step overrides another, which it may call."""
     steps: int = 0
 
 
 class Loop:
     """Collects one call's events. It runs once a batch, so all judging is left for later."""
 
-    def __init__(self, phase: str, label_key: Callable[[], str | None], wants_scores: bool) -> None:
+    def __init__(self, phase: str, label_key: Callable[[], str | None], untaught: bool) -> None:
         self.phase = phase
         self.label_key = label_key
-        self.wants_scores = wants_scores
-        """Whether this is an evaluation with no training to tell classes from other targets."""
+        self.untaught = untaught
+        """Whether this is an evaluation by a client that has not trained."""
         self.passes: list[Pass] = []
         self.open: dict[int, Pass] = {}
-        self.steppers: dict[tuple[type, int], Stepper] = {}
-        self.loss: dict[str, Any] | None = None
-        self.until_loss = ExitStack()
-        """The hooks that are of no more use once the loss is known."""
+        self.steppers: dict[tuple[type | None, int], Stepper] = {}
+        self.loss: dict[str, Any] | None = {"key": None} if phase == "train" else None
+        """What training's losses showed about the labels, to be kept for evaluation. `infer` fills it in."""
+        self.loss_hooks, self.graph_hooks, self.hooked = ExitStack(), ExitStack(), False
+        """The hooks that look for targets. They are taken out while they have nothing to find."""
+        self.listening: dict[int, Pass] = {}
+        """The passes that a loss may belong to, by data set."""
+        self.graphs_left: float = 8
+        """How many more graphs to search for a hand-made loss."""
+        self.steps = 0
         self.protection: str | None = None
         self.largest_batch = 0
         self.broken = False
-        self._covered: set[int] = set()
+        self.token = object()
+        """Stands for this call on an iterator, which may outlive it."""
+        self._covered: dict[int, Batch] = {}
+        """For each data set whose samples are all known, a batch of the usual size."""
         self._waiting: list[Pass] = []
         self._latest: Pass | None = None
         self._known: dict[int, tuple[weakref.ref[Any], Stepper]] = {}
-        self._stepping: dict[int, Stepper] = {}
 
     def on_start(self, iterator: int, source: Source, from_start: bool) -> Pass:
         if not self.passes:
             self.protection = self.protection or protections.on_stack()
         self.protection = self.protection or protections.protection_of(type(source.sampler).__module__)
         if self.phase == "train" and self._latest is not None and _covers_its_dataset(self._latest):
-            self._covered.add(id(self._latest.source.dataset))
+            usual = size_in(self._latest.batches) // len(self._latest.batches)
+            self._covered[id(self._latest.source.dataset)] = Batch(usual, None, {}, [])
         self.open[iterator] = Pass(source, from_start, id(source.dataset) in self._covered)
         self.passes.append(self.open[iterator])
         return self.open[iterator]
@@ -131,40 +151,73 @@ class Loop:
     def on_batch(self, current: Pass, batch: Any, indices: Any, gradients: bool) -> None:
         if not gradients and self.phase == "train":
             return
-        seen = _sized(len(indices)) if current.redundant and indices is not None else _read(current, batch, indices)
+        if current.redundant:
+            seen = self._covered[id(current.source.dataset)]
+        else:
+            seen = _read(current, batch, indices)
+            if seen.size and seen.size > self.largest_batch:
+                self.largest_batch = seen.size
+        if not current.batches:
+            self._listen_to(current, seen)
         current.batches.append(seen)
         if gradients:
             if not current.waiting:
                 self._waiting.append(current)
             current.waiting += 1
             self._latest = current
-        if seen.size and seen.size > self.largest_batch:
-            self.largest_batch = seen.size
+
+    def _listen_to(self, current: Pass, first: Batch) -> None:
+        dataset = id(current.source.dataset)
+        for key, one in list(self.listening.items()):
+            if one.ended or key == dataset:
+                del self.listening[key]
+                one.first_tensors.clear()  # A worker's tensor holds a file open.
+        if first.columns:
+            self.listening[dataset] = current
+
+    def on_target(self, tensor: Any, width: int | None) -> bool:
+        """Take in what a classification loss reads, and say whether it has one class a sample."""
+        target = classes_in(tensor, width, most=2 * self.largest_batch)
+        if target is None:
+            return False
+        for one in self.listening.values():
+            one.batches[-1].targets.append(target)
+            if one.first_tensors:
+                _trace(one, tensor)
+        return True
 
     def on_end(self, iterator: int) -> None:
         if (finished := self.open.pop(iterator, None)) is not None:
             finished.ended = True
 
-    def before_step(self, optimizer: Any) -> None:
+    def stepper_of(self, optimizer: Any) -> Stepper:
         known = self._known.get(key := id(optimizer))
         if known is None or known[0]() is not optimizer:
-            known = self._known[key] = weakref.ref(optimizer), self._stepper_of(optimizer)
-        self._stepping[key] = known[1]
+            known = self._known[key] = weakref.ref(optimizer), self._find_stepper(optimizer)
+        return known[1]
 
-    def _stepper_of(self, optimizer: Any) -> Stepper:
+    def _find_stepper(self, optimizer: Any) -> Stepper:
         if (key := _identity(optimizer)) not in self.steppers:
             # Opacus steps the app's optimizer from its own.
             self.protection = self.protection or protections.on_stack()
-            rate = optimizer.param_groups[0].get("lr")
-            rate = float(rate) if rate is not None and 0 <= float(rate) < float("inf") else None
-            self.steppers[key] = Stepper(type(optimizer).__name__, rate)
+            # Skipped steps may have come first, and through a wrapper of this optimizer.
+            stepper = self.steppers.pop((None, key[1]), None) or Stepper("", _learning_rate(optimizer))
+            stepper.name = type(optimizer).__name__
+            stepper.inherits = sum("step" in vars(kind) for kind in type(optimizer).__mro__) > 2
+            self.steppers[key] = stepper
         return self.steppers[key]
 
-    def after_step(self, optimizer: int) -> None:
-        # A subclass that calls `super().step()` fires the hooks twice.
-        if (stepper := self._stepping.pop(optimizer, None)) is None:
-            return
+    def on_skipped_step(self, optimizer: Any) -> None:
+        """A step that a GradScaler left out has used up its batches like any other."""
+        _, parameter = _identity(optimizer)
+        stepper = next((stepper for key, stepper in self.steppers.items() if key[1] == parameter), None)
+        if stepper is None:
+            stepper = self.steppers[None, parameter] = Stepper(type(optimizer).__name__, _learning_rate(optimizer))
+        self.on_step(stepper)
+
+    def on_step(self, stepper: Stepper) -> None:
         stepper.steps += 1
+        self.steps += 1
         if (latest := self._latest) is not None:
             latest.led += 1
             latest.late += latest.ended and not self._waiting
@@ -177,13 +230,30 @@ class Loop:
 def _read(current: Pass, batch: Any, indices: Any) -> Batch:
     positions = positions_of(indices)
     if positions and current.layout and (columns := current.layout.columns(batch, len(positions))) is not None:
-        return Batch(len(positions), positions, columns)
+        return Batch(len(positions), positions, columns, [])
     parts = parts_of(batch)
     size = size_of(parts, current.source.batch_size) if positions is None else len(positions)
     columns = columns_of(parts, size) if size else {}
     if not current.keys:
         current.keys, current.layout = tuple(parts), Layout.of(batch, columns) if size else None
-    return Batch(size, positions, columns)
+        if size and columns:
+            current.one_hot_widths = one_hot_widths(parts, size)
+            current.first_tensors = {key: parts[key] for key in columns if hasattr(parts[key], "data_ptr")}
+    return Batch(size, positions, columns, [])
+
+
+def _trace(one: Pass, target: Any) -> None:
+    """Note which of the first batch's tensors is the target, and which could have been but is not."""
+    for key, part in one.first_tensors.items():
+        if (part.dtype, part.device, part.layout) == (target.dtype, target.device, target.layout):
+            one.handed[key] = one.handed.get(key) or (not part.is_sparse and part.data_ptr() == target.data_ptr())
+    if len(one.batches) > 2:
+        one.first_tensors.clear()
+
+
+def _learning_rate(optimizer: Any) -> float | None:
+    rate = optimizer.param_groups[0].get("lr")
+    return float(rate) if rate is not None and 0 <= float(rate) < float("inf") else None
 
 
 def _covers_its_dataset(one: Pass) -> bool:

@@ -1,45 +1,113 @@
-"""What the first loss of a round shows about the targets."""
+"""The targets of a classification loss: as PyTorch's own are given them, or in the graph of a hand-made one."""
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-Node = tuple[str, tuple[int, ...]]
+from .batches import copy_of
 
+Found = tuple[Any, int | None]
+"""A tensor of targets, and the number of classes if the loss shows it."""
+
+_GRAPH_NODES = 64
 _CLASSES = re.compile("NllLoss|MultiMarginLoss")
 _TWO_CLASSES = re.compile("BinaryCrossEntropy|SoftMarginLoss")
-_SOFT = re.compile("LogSoftmax|LogSigmoid")
-_SCORES = re.compile("(Log)?Softmax|Logsumexp")
-_DISTANCE = re.compile("MseLoss|L1Loss|HuberLoss|PowBackward|AbsBackward")
+_PROBABILITY = re.compile("(Log)?(Softmax|Sigmoid)")
+_ELEMENTWISE = re.compile(r"(Log|Log1P|Neg|Rsub|Add|Pow|Clamp(Min)?|View|Squeeze|Unsqueeze|Select|ToCopy)Backward")
+_NORMALIZER = re.compile("Logsumexp|Softplus")
+_MARGIN = re.compile("Rsub|Softplus|LogSigmoid")
 
 
-def reads_scores(name: str) -> bool:
-    return bool(_CLASSES.match(name) or _TWO_CLASSES.match(name) or _SCORES.match(name))
+def classes_in(target: Any, width: int | None, most: int) -> tuple[Any, int | None] | None:
+    """A copy of the class of each sample, and the number of classes. More than `most` are tokens or pixels."""
+    shape = target.shape
+    if len(shape) > 2 or (shape and shape[0] > most):
+        return None
+    if len(shape) == 1 and target.is_cpu:
+        return target.tolist(), width
+    if len(shape) < 2 or shape[1] == 1:
+        return copy_of(target), width
+    # Rows hold one class each only if they are one-hot or probabilities.
+    if target.is_floating_point() and bool((target.detach().sum(1) - 1).abs().max() < 0.02):
+        return copy_of(target.argmax(1)), shape[1]
+    return None
 
 
-def read_loss(nodes: Sequence[Node], batch_size: int) -> dict[str, Any]:
-    """The kind of task: "classes", "many" a sample, "regression" or "unknown", and the number of classes as "width".
+def targets_in_graph(losses: Any) -> Iterator[Found]:
+    """The targets that the autograd nodes nearest to the losses have saved."""
+    roots = losses if isinstance(losses, list | tuple) else [losses]
+    nodes = [root.grad_fn for root in roots if getattr(root, "grad_fn", None) is not None]
+    users: dict[Any, list[str]] = {node: [] for node in nodes}
+    for node in nodes:
+        name = node.name()
+        for parent, _ in node.next_functions:
+            if parent in users:
+                users[parent].append(name)
+            elif parent is not None and len(nodes) < _GRAPH_NODES:
+                users[parent] = [name]
+                nodes.append(parent)
+    # Attention has a softmax too, but only a likelihood takes a logarithm.
+    likelihood = any(node.name().startswith(("Log", "Softplus")) for node in nodes)
+    for node in nodes:
+        target, width = _target_of(node, users, likelihood)
+        if target is not None:
+            yield target, width
 
-    A hand-made loss on a row of scores is only probably one of classes, and its kind is "scores".
 
-    `nodes` are the autograd nodes nearest to the loss, by name, with the shape of the scores that they read. A distance
-    beside a classification loss is a regularizer, such as FedProx's.
-    """
-    for name, shape in nodes:
-        if _CLASSES.match(name):
-            # Two rows a sample are two views of it, and more are its tokens.
-            if len(shape) > 2 or (len(shape) == 2 and shape[0] > 2 * batch_size):
-                return {"kind": "many"}
-            return {"kind": "classes", "width": shape[-1]} if shape else {"kind": "unknown"}
-    for name, shape in nodes:
-        if _TWO_CLASSES.match(name):
-            return {"kind": "many"} if math.prod(shape) > batch_size else {"kind": "classes", "width": 2}
-    names = " ".join(name for name, _ in nodes)
-    if _DISTANCE.search(names) and not _SOFT.search(names):
-        return {"kind": "regression"}
-    # Attention has a softmax too, but only a likelihood takes its logarithm.
-    shape = next((shape for name, shape in nodes if _SCORES.match(name) and "Log" in names), ())
-    if len(shape) == 2 and shape[0] <= 2 * batch_size:
-        return {"kind": "scores", "width": shape[1]}
-    return {"kind": "unknown"}
+def _target_of(node: Any, users: dict[Any, list[str]], likelihood: bool) -> Found:
+    name = node.name()
+    if _CLASSES.match(name):
+        return _saved(node, "target"), _width(node)
+    if _TWO_CLASSES.match(name):
+        return _saved(node, "target"), 2
+    if name not in ("GatherBackward0", "IndexBackward0", "MulBackward0"):
+        return None, None
+    parents = [parent for parent, _ in node.next_functions if parent is not None]
+    if len(parents) != 1:
+        return None, None
+    scored = likelihood and (_is_probability(parents[0]) or any(map(_NORMALIZER.match, users.get(parents[0], ()))))
+    if name == "GatherBackward0":
+        return (_saved(node, "index"), _width(node)) if scored and node._saved_dim != 0 else (None, None)
+    if name == "IndexBackward0":
+        rows_and_classes = node._raw_saved_indices if scored else []
+        return (_unpacked(rows_and_classes[1]), _width(node)) if len(rows_and_classes) == 2 else (None, None)
+    if not scored and not any(map(_MARGIN.match, users[node])):
+        return None, None
+    factor = _saved(node, "self" if node.next_functions[0][0] is None else "other")
+    if factor is None or not factor.ndim or not (scored or bool((factor.abs() == 1).all())):
+        return None, None
+    return factor, 2
+
+
+def _is_probability(node: Any) -> bool:
+    while node is not None and _ELEMENTWISE.match(node.name()):
+        node = node.next_functions[0][0]
+    return node is not None and bool(_PROBABILITY.match(node.name()))
+
+
+def _width(node: Any) -> int | None:
+    parent, output = node.next_functions[0]
+    outputs = getattr(parent, "_input_metadata", None)  # torch 2.4 has none.
+    return outputs[output].shape[-1] if outputs and outputs[output].shape else None
+
+
+def _saved(node: Any, name: str) -> Any:
+    saved = getattr(node, f"_raw_saved_{name}", None)
+    return None if saved is None else _unpacked(saved)
+
+
+def _unpacked(saved: Any) -> Any:
+    """A saved tensor, unless hooks have packed it: unpacking would make a checkpointed model run again."""
+    if hasattr(saved, "unpack_hook"):
+        return saved.data if saved.unpack_hook is None else None
+    # An older torch shows the tensor to a new hook, and refuses the hook if there is one already.
+    shown: list[Any] = []
+
+    def pack(tensor: Any) -> Any:
+        shown.append(tensor)
+        return tensor
+
+    with suppress(RuntimeError):
+        saved.register_hooks(pack, lambda tensor: tensor)
+    return shown.pop() if shown else None

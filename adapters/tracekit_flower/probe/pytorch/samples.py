@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .batches import values_of
-from .loops import Batch, Pass, Source, length, positions_in
+from .loops import Batch, Pass, Source, length, positions_in, size_in
 
 _WHOLE_DATASET = {"SequentialSampler", "RandomSampler", "WeightedRandomSampler", "UniformWithReplacementSampler"}
 
@@ -43,10 +43,6 @@ def is_whole(one: Pass) -> bool:
 def used(one: Pass) -> list[Batch]:
     """A step cap usually fetches one batch more than it trains on."""
     return one.batches[: one.trained_on] if one.led and not is_whole(one) else one.batches
-
-
-def size_in(batches: Sequence[Batch]) -> int:
-    return sum([batch.size or 0 for batch in batches])
 
 
 def samples_of(passes: Sequence[Pass]) -> Samples:
