@@ -74,6 +74,7 @@ def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bo
     from tracekit.cli.drawing import line
     from tracekit.comparison import diff
     from tracekit.statistics import label_skew
+    from tracekit.statistics.labels import mixes_of
     from tracekit.statistics.metrics import unit_of
     from tracekit.wording import counted, duration, measured
 
@@ -85,9 +86,9 @@ def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bo
     skews = {"trace": label_skew(source), "result": label_skew(result)}
     last = {name: float(curve.values[-1]) for name, curve in result.curves.items()}
     if as_json:
-        about = run.model_dump(include={"factors", "unverified_factors", "workload", "dataset", "seed", "model_seed"})
+        fields = run.model_dump(include={"factors", "unverified_factors", "workload", "dataset", "seed", "model_seed"})
         figures = {"label_skew": skews, "simulated_seconds": simulated, "last": last}
-        print_json({"output": str(path), **about, **figures, "diff": found and found.to_dict()})
+        print_json({"output": str(path), **fields, **figures, "diff": found and found.to_dict()})
         return
     out.print(f"Wrote {plain(path)}.", soft_wrap=True)
     if trained and run.factors is not None:
@@ -96,7 +97,8 @@ def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bo
     if idle := int((~result.client_table.columns["volume"].mask).sum()):
         line(f"The values of {counted(idle, 'client')} that never trained, or did not report them, are unknown in it.")
     elif None not in skews.values():
-        line(f"Label skew: {skews['result']:.3f}, against the trace's {skews['trace']:.3f}.")
+        about = ["about " * bool(mixes_of(each).estimated) for each in (result, source)]
+        line(f"Label skew: {about[0]}{skews['result']:.3f}, against the trace's {about[1]}{skews['trace']:.3f}.")
     if simulated is not None:
         line(f"Time on the simulated clock: {duration(simulated)}.")
     if found and found.metrics:

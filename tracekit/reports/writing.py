@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from os import PathLike as OsPathLike
 from pathlib import Path
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, numbered, output_path, write_atomically, write_numbered
 from tracekit.reports.canvas import house_style, rendered
 from tracekit.reports.page import Plot, Section, html
@@ -19,6 +19,7 @@ from tracekit.wording import counted
 Input = Trace | PathLike
 
 
+@public
 def report(
     inputs: Input | Sequence[Input],
     output: PathLike | None = None,

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from tracekit.checks.content import checked
 from tracekit.checks.findings import concerning
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, output_path, write_atomically, write_numbered
 from tracekit.storage import hdf5, journal
 from tracekit.storage.merging import take_in
@@ -17,6 +17,7 @@ from tracekit.storage.unpacking import unpack
 from tracekit.trace import Trace
 
 
+@public
 def load(path: PathLike) -> Trace:
     """The valid trace at `path`, with every finished round if its run is still going on or was killed."""
     path = Path(path).expanduser()
@@ -65,6 +66,7 @@ def storable(trace: Trace) -> Tree:
     return tree
 
 
+@public
 def save(trace: Trace, path: PathLike, force: bool = False, *, numbered: bool = False) -> Path:
     """Write a valid trace to `path`, whole or not at all, and return where it went.
 

@@ -191,7 +191,8 @@ def _stocks(rehearsal: Rehearsal, reader: LabelReader) -> Stocks:
             from tracekit_torch.steering.labels import identities, read_labels
 
             with rehearsal.session.active(), seeded(DATA_SEED):
-                stocks[role] = make_stock(len(found.dataset), *read_labels(found, reader))
+                stock = make_stock(len(found.dataset), *read_labels(found, reader))
+                stocks[role] = replace(stock, digest=found.digest())
                 samples[role] = identities(found.dataset)
     if len(stocks) == 2:
         train, evaluate = stocks["train"], stocks["evaluate"]

@@ -28,6 +28,8 @@ class Stock:
     """For every sample, its position in `labels`."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Class names by label, where the data set has them."""
+    digest: str = ""
+    """A hash of some of the samples, where a DataLoader shows them."""
 
     def counts(self) -> dict[str, int]:
         """Samples that may be dealt out, by label."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -126,6 +127,11 @@ class AppWorkload:
         train, evaluate = survey.classes("train"), survey.classes("evaluate")
         # An app whose evaluation cannot be steered uses no evaluation shares, so any that are planned will do.
         return train, evaluate if any(evaluate.values()) else train
+
+    def data_digests(self) -> list[str]:
+        """Hashes that differ if the app loads other labels, or other samples."""
+        stocks = [stock for stocks in self._survey.stocks.values() for stock in stocks.values()]
+        return [f"{zlib.crc32(stock.codes.tobytes())}-{stock.digest}" for stock in stocks]
 
     def label_names(self, plan: Plan) -> Mapping[str, str]:
         labels = {name: label for label, name in plan.label_map.items()}

@@ -1,10 +1,12 @@
 """Ctrl-C for a server's other threads, which Flower's legacy layer waits for before it stops."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 
 @contextmanager
@@ -22,8 +24,15 @@ def on_interrupt(stop: Callable[[BaseException], None]) -> Iterator[None]:
             stop(KeyboardInterrupt())
             raise
 
+    def report(lost: Any) -> None:
+        # Python drops an interrupt that falls into a finalizer, and prints it. `stop` ends the run all the same.
+        if not isinstance(lost.exc_value, KeyboardInterrupt):
+            report_before(lost)
+
+    report_before, sys.unraisablehook = sys.unraisablehook, report
     signal.signal(signal.SIGINT, interrupt)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
+        sys.unraisablehook = report_before

@@ -15,7 +15,7 @@ from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, output_path
 from tracekit.planning import available_factors
 from tracekit.schema import Round, Source
-from tracekit.storage import Writer, as_trace, load, remove, save
+from tracekit.storage import Writer, as_trace, load, move, save
 from tracekit.trace import Trace
 from tracekit.wording import counted
 from tracekit_flower import engines
@@ -181,8 +181,7 @@ def execute(
             _say_what_is_kept(served.path)
             raise served.stopped_by
         if output and path and path != output.path and output.replaced:
-            save(served.trace, output.path, force=True)
-            remove(path)
+            move(path, output.path)
             path = output.path
         return replace(served, path=path)
     finally:

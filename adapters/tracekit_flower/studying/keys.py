@@ -31,6 +31,7 @@ def workload_key(settings: Settings, prepared: Prepared) -> str:
     return digest(
         prepared.workload.describe() | {"model_seed": None},
         [*_app(settings, prepared.plan.ids), prepared.kept] if settings.app else settings.device or default_device(),
+        prepared.app.data_digests() if prepared.app else None,
         "flower" if settings.ray_address else settings.engine,
         [version(package) for package in _PACKAGES],
     )

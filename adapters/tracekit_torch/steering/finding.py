@@ -1,8 +1,9 @@
 """Finding the loader that an app trains on, or evaluates on, by watching it start."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from tracekit.schema import Phase
 from tracekit_torch.steering.marks import Mark
 from tracekit_torch.steering.sites import Loaders, Origin
 
+_DIGESTED = 32
 _WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
 
@@ -24,6 +26,22 @@ class Source:
     dataset: Any
     collate: Callable[[list[Any]], Any]
     mark: Mark
+
+    def digest(self) -> str:
+        """A hash of the tensors in a batch of evenly spaced samples, which tells other data of the same size."""
+        size, digest = len(self.dataset), blake2b(digest_size=8)
+        rows = range(0, size, max(size // _DIGESTED, 1))
+        for tensor in _tensors(self.collate([self.dataset[row] for row in rows]) if size else ()):
+            digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+
+def _tensors(batch: Any) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors(part)
 
 
 class Finder:

@@ -36,7 +36,7 @@ def load_data(context):
     global fds
     if fds is None:
         partitioner = IidPartitioner(num_partitions=context.node_config["num-partitions"])
-        fds = FederatedDataset(dataset="data/table", partitioners={"train": partitioner}, cache_dir=CACHE)
+        fds = FederatedDataset(dataset="data/table", partitioners={"train": partitioner})
     partition = fds.load_partition(context.node_config["partition-id"])
     parts = partition.train_test_split(test_size=0.2, seed=42).with_transform(transform)
     return DataLoader(parts["train"], batch_size=32, shuffle=True), DataLoader(parts["test"], batch_size=32)
@@ -116,7 +116,7 @@ def load_data(context):
 def test_a_flower_datasets_app_trains_on_the_trace_after_its_own_split_and_with_its_own_transform(tmp_path):
     from datasets import ClassLabel, Dataset
 
-    app = build(tmp_path / "app", data=f"CACHE = {str(tmp_path / 'cache')!r}" + QUICKSTART)
+    app = build(tmp_path / "app", data=QUICKSTART)
     x, y = points()
     table = Dataset.from_dict({"x": x.tolist(), "label": y}).cast_column(
         "label", ClassLabel(names=["eel", "cat", "dog"])

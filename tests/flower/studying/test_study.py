@@ -6,10 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.flower.apps import building
 from tracekit import Trace, TracekitError, diff, load, save, synth, validate
 from tracekit.errors import ReplayError
 from tracekit_flower import replay
+from tracekit_flower.replaying.preparation import prepare
+from tracekit_flower.replaying.settings import Settings
 from tracekit_flower.studying import study
+from tracekit_flower.studying.keys import workload_key
 
 SKEWED = synth(4, 0.01, 320, 4, seed=2)
 QUICK = {"workers": 1, "report": False}
@@ -327,3 +331,14 @@ def test_an_app_is_studied_on_its_federated_metric_and_a_change_to_it_or_its_dat
 def test_a_run_that_fails_beside_others_stops_the_study_and_names_its_arm(app, tmp_path):
     with pytest.raises(ReplayError, match=r"(?s)In the arm setting-2.*a negative step"):
         study(synth(3, 0.1, 90, 3), tmp_path / "s", app=app, vary="step=0.5,-1", seeds=2, workers=2)
+
+
+def test_a_change_to_data_that_no_config_names_gives_runs_another_key(tmp_path):
+    path, (x, y) = tmp_path / "elsewhere.npz", building.points()
+    data = building.edited(building.PLAIN_DATA, 'context.run_config["data-path"]', repr(str(path)))
+    settings, keys = Settings(app=building.build(tmp_path / "my-app", data=data)), []
+    for samples in (x, x, x / 2):
+        np.savez(path, x=samples, y=y)
+        keys.append(workload_key(settings, prepare(building.FLEET, settings)))
+
+    assert keys[0] == keys[1] != keys[2]
