@@ -37,7 +37,7 @@ def gradients(
     if len(plan.ids) > MOST_CLIENTS:
         raise TracekitError(f"Gradients take at most {MOST_CLIENTS:,} clients. Draw a smaller fleet with --clients.")
     data, last = load_data(setup), max(plan.rounds, 1)
-    pool = SamplePool(data.train_targets, data.classes, plan.seed)
+    pool = SamplePool(data.train_targets, data.classes, plan.seed, data.train.endless)
     holdings = [pool.indices(plan.assignment(client, last).train) for client in range(len(plan.ids))]
     if not any(map(len, holdings)):
         raise TracekitError("No client holds a sample, so there is no gradient to measure.")

@@ -18,13 +18,13 @@ from tracekit.files import PathLike, claim_folder
 from tracekit.planning import Plan
 from tracekit.planning.plans import PHASES
 from tracekit.schema import Run
+from tracekit.trace import Trace
 from tracekit.wording import counted
 from tracekit_flower import engines
 from tracekit_flower.apps.advice import advise
 from tracekit_flower.apps.client import ClientMaker
 from tracekit_flower.apps.configs import make_configs
 from tracekit_flower.apps.discovery import discover
-from tracekit_flower.apps.keys import ROUNDS
 from tracekit_flower.apps.nodes import read_node_configs
 from tracekit_flower.apps.project import read_project
 from tracekit_flower.apps.server import run_server
@@ -61,6 +61,7 @@ class AppWorkload:
         epochs_key: str | None = None,
         kept: tuple[str, ...] = (),
         model_seed: int = 0,
+        trace: Trace | None = None,
         allow_write: Sequence[PathLike] = (),
     ) -> None:
         self._project = project = read_project(folder)
@@ -71,7 +72,7 @@ class AppWorkload:
                 f"with --run-config or --node-config, as in --run-config \"{(keys or ['KEY'])[0]}='{data}'\"."
             )
         nodes = read_node_configs(node_config, ids)
-        configs = make_configs(project, ids, parse_overrides(run_config), nodes, batch_size_key, epochs_key)
+        configs = make_configs(project, ids, parse_overrides(run_config), nodes, batch_size_key, epochs_key, trace)
         self._configs = replace(configs, kept=kept)
         self._choice = parse_strategy(strategy) if strategy else None
         if (
@@ -87,7 +88,7 @@ class AppWorkload:
         self._model_seed = model_seed
         self._allowed = [Path(path).expanduser().resolve() for path in allow_write]
         config = self._configs.run_config()
-        self.rounds = ROUNDS.value(config)
+        self.rounds = configs.round_keys.value(config)
         self.batch_size, self.epochs = self._configs.batch_size.value(config), self._configs.epochs.value(config)
         self.ship = (project.folder,)
         engines.warm_up(*project.slow_imports)
@@ -167,10 +168,12 @@ class AppWorkload:
 
     def _note_overruled(self, plan: Plan) -> None:
         configs = self._configs
-        for keys, flag in ((configs.batch_size, "--batch-size"), (configs.epochs, "--epochs"), (ROUNDS, "--rounds")):
+        flags = {"--batch-size": configs.batch_size, "--epochs": configs.epochs, "--rounds": configs.round_keys}
+        for flag, keys in flags.items():
             first = plan.assignment(0, 1)
             planned = {"--batch-size": first.batch_size, "--epochs": first.epochs, "--rounds": plan.rounds}[flag]
-            for key in keys.among(configs.overrides) if flag[2:] not in configs.kept else ():
+            overruled = [key for key in keys.among(configs.defaults | configs.overrides) if key in configs.overrides]
+            for key in overruled if flag[2:] not in configs.kept else ():
                 if flag[2:] in plan.factors or str(planned) != str(configs.overrides[key]):
                     log.warning("The replay sets %s itself, so --run-config has no effect on it. Use %s.", key, flag)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,7 +44,7 @@ class Prepared:
     """Factors of which neither the trace nor the user says anything, so that an app keeps its own values."""
 
 
-def prepare(trace: Trace, settings: Settings) -> Prepared:
+def prepare(trace: Trace, settings: Settings, *, dry_run: bool = False) -> Prepared:
     """What a replay with these settings would run."""
     check_whole("--workers", settings.workers)
     check_whole("--model-seed", settings.model_seed, 0)
@@ -57,7 +58,11 @@ def prepare(trace: Trace, settings: Settings) -> Prepared:
     chosen = {"batch-size": settings.batch_size, "epochs": settings.epochs, "volume": settings.scale != 1}
     insisted = tuple(factor for factor, value in chosen.items() if value)
     if settings.app:
-        return _with_app(trace, settings, planned, insisted)
+        # The app's classes are not known yet, and finding them takes a rehearsal.
+        outline = plan(trace, **{name: value for name, value in planned.items() if name != "label_map"})
+        if not dry_run:
+            outline.check_runnable()
+        return _with_app(trace, settings, outline.ids, planned, insisted)
 
     # A trace of the built-in workload says how it was set up, and a replay of it should be set up alike.
     known = trace.run.config if trace.run.workload in MODELS else {}
@@ -94,14 +99,16 @@ def _model_seed(trace: Trace, settings: Settings) -> int:
     )
 
 
-def _with_app(trace: Trace, settings: Settings, planned: dict[str, Any], insisted: tuple[str, ...]) -> Prepared:
+def _with_app(
+    trace: Trace, settings: Settings, ids: Sequence[str], planned: dict[str, Any], insisted: tuple[str, ...]
+) -> Prepared:
     from tracekit_flower.apps.workload import AppWorkload
 
     seed = _model_seed(trace, settings)
     kept = tuple(name for name in ("batch-size", "epochs") if name not in (*available_factors(trace), *insisted))
     workload = AppWorkload(
         Path(settings.app or ""),
-        ids=plan(trace, **{name: value for name, value in planned.items() if name != "label_map"}).ids,
+        ids=ids,
         run_config=settings.run_config,
         node_config=settings.node_config,
         strategy=settings.strategy,
@@ -111,6 +118,7 @@ def _with_app(trace: Trace, settings: Settings, planned: dict[str, Any], insiste
         kept=kept,
         allow_write=settings.allowed_paths(),
         model_seed=seed,
+        trace=trace,
     )
     # The clock assumes that the recorded clients had the planner's defaults, so those leave their times unscaled.
     unsaid = {

@@ -106,7 +106,7 @@ def run_replay(
     """`replay`, which also tells where its trace went."""
     if settings.engine not in ("local", "flower"):
         raise TracekitError(f"--engine is local or flower, not {settings.engine!r}.")
-    prepared = prepare(trace, settings)
+    prepared = prepare(trace, settings, dry_run=dry_run)
     announce(prepared, "Planned" if dry_run else "Replaying")
     if dry_run:
         planned = prepared.plan.to_trace()

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tracekit.errors import check_keywords, check_type
 from tracekit.files import PathLike
+from tracekit.trace import Trace
 from tracekit_flower.overrides import Overrides
 
 
@@ -39,7 +40,7 @@ class Settings:
     """The size of a fleet drawn from the recorded one."""
     deadline: float | None = None
     """Simulated seconds after which a round goes on without its stragglers."""
-    timing_from: PathLike | None = None
+    timing_from: Trace | PathLike | None = None
     """Another trace, from whose clients of the same ids the speeds are taken."""
     strategy: str | None = None
     """One of Flower's strategies with its options, such as "fedprox:mu=0.1"."""

@@ -25,7 +25,7 @@ from tests.flower.apps.building import (
 )
 from tests.flower.engines.apps import wait_for
 from tracekit import load, save
-from tracekit.errors import ReplayError
+from tracekit.errors import ReplayError, TracekitError
 
 BIG, SMALLER = bytes(2 << 20), bytes(3 << 19)
 WRITING = """
@@ -255,3 +255,10 @@ def test_a_replay_that_is_ended_keeps_its_rounds_and_leaves_no_copy_of_the_data(
     assert process.returncode == (-ending if ending == signal.SIGKILL else 128 + ending)
     assert not list(scratch.glob("tracekit-app-*"))
     assert load(tmp_path / "replay.h5").rounds
+
+
+def test_a_fleet_that_is_too_large_is_refused_before_the_app_is_loaded(tmp_path):
+    build(tmp_path / "app", loops="1 / 0")
+
+    with pytest.raises(TracekitError, match="Lower --scale"):
+        replay_app(tmp_path, scale=1e6)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from flwr.app import ConfigRecord, Context, Message, Metadata, RecordDict
 
-from tests.flower.apps.building import CLIENT, CONFIG, SERVER, assert_exact, build, edited, replay_app
+from tests.flower.apps.building import CLIENT, CLIENTS, CONFIG, SERVER, assert_exact, build, edited, replay_app
 from tracekit import Trace
 from tracekit.errors import ReplayError
 from tracekit.planning.assignments import Assignment
@@ -125,3 +125,12 @@ def test_a_doubtful_key_that_was_the_right_one_is_named_with_its_option(tmp_path
 
     with pytest.raises(ReplayError, match=r"--epochs-key mnist\.epochs"):
         replay_app(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_recording_of_the_app_settles_a_doubtful_key(tmp_path):
+    config = {key.replace("local-", "mnist."): value for key, value in CONFIG.items()}
+    build(tmp_path / "app", config=config, client=edited(CLIENT, "local-epochs", "mnist.epochs"))
+    trace = Trace(CLIENTS, run={"workload": "my-app", "config": {"mnist.epochs": 3}})
+
+    assert_exact(*replay_app(tmp_path, trace, fraction=1))
