@@ -32,7 +32,7 @@ class Source:
         size, digest = len(self.dataset), blake2b(digest_size=8)
         rows = range(0, size, max(size // _DIGESTED, 1))
         for tensor in _tensors(self.collate([self.dataset[row] for row in rows]) if size else ()):
-            digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
 
