@@ -58,6 +58,7 @@ def command(
     node_config: o.NodeConfig = None,
     batch_size_key: o.BatchSizeKey = None,
     epochs_key: o.EpochsKey = None,
+    allow_write: o.AllowWrite = None,
     workers: o.Workers = None,
     device: o.Device = None,
     engine: o.Engine = "local",

@@ -18,7 +18,7 @@ class Memory:
     protection: str | None = None
     """The privacy mechanism that the app was seen to use."""
     loss: dict[str, Any] | None = None
-    """What the training loss showed about the targets. Evaluation has no loss to look at."""
+    """Which part of a batch training's loss read, for an evaluation that computes none."""
     introduced: bool = False
     trained: bool = False
 
