@@ -1,25 +1,30 @@
 """Whether the targets of samples are classes, or are measurements, lists of labels or identifiers."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 
 from tracekit_formats.names import are_serial
 from tracekit_formats.numbers import is_number, parse
 
-_NO_LABEL = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
-_NO_NUMBER = frozenset({"none", "-", "–", "—", "."})
+_NO_LABEL = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "missing"})
+_DASHES = frozenset({"-", "–", "—", "."})
+UNSURE = frozenset({"none", "unknown"})
 _MONEY = re.compile(r"[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b")
 _FEW = 20
 
 
 def missing_labels(labels: Collection[str]) -> set[str]:
-    """Those that stand for no label. Among words, `None` and `-` may be a grade or a test's result.
+    """Those that stand for no label. Among words `None` may be a grade, and beside `+` a dash is a test's result.
 
     >>> missing_labels(["mild", "None", "NA"]), missing_labels(["1", "None"])
     ({'NA'}, {'None'})
     """
     missing = {label for label in labels if label.lower() in _NO_LABEL}
-    unsure = {label for label in labels if label.lower() in _NO_NUMBER}
+    if not any(label.startswith("+") for label in labels):
+        missing |= _DASHES.intersection(labels)
+    unsure = {label for label in labels if label.lower() in UNSURE}
     if unsure and all(map(is_number, set(labels) - missing - unsure)):
         return missing | unsure
     return missing
@@ -41,10 +46,19 @@ def instead_of_classes(counts: Mapping[str, int]) -> str | None:
         return "identifiers" if len(counts) == samples and are_serial(counts) else None
     if any(value % 1 for value in values) or any(map(_MONEY.search, counts)):
         return "measurements"
-    # Classes are numbered from about 0, or else they are a few codes that come up again and again.
-    numbered = -1 <= min(values) < 10 and max(values) < max(100, 10 * len(values))
-    coded = len(values) <= _FEW and 2 * len(values) <= samples
-    return None if numbered or coded or len(values) == 1 else "measurements"
+    return None if len(values) == 1 or _number_classes(sorted(values), samples) else "measurements"
+
+
+def _number_classes(values: Sequence[float], samples: int) -> bool:
+    """Classes are numbered from about 0, or else they are a few codes that come up again and again."""
+    step, times = Counter(high - low for low, high in pairwise(values)).most_common(1)[0]
+    is_run = times > 2 and 2 * times >= len(values)
+    if is_run and (step > 2 or (values[0] > 3 and len(values) > 5)):
+        return False
+    if -1 <= values[0] < 10 and values[-1] < max(100, 10 * len(values)):
+        return True
+    # More than a few small numbers could be ages.
+    return 2 * len(values) <= samples and len(values) <= (_FEW if values[-1] > 120 and not is_run else 3)
 
 
 def _value(label: str) -> float | None:

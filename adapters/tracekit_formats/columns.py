@@ -1,6 +1,7 @@
 """A sheet's columns as numbers."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
 from tracekit_formats.cells import Row
-from tracekit_formats.names import are_serial, is_identifier
+from tracekit_formats.names import are_serial, is_identifier, is_private, role_of
 from tracekit_formats.numbers import is_missing, is_number, read_numbers
 from tracekit_formats.sheets import Sheet
 
@@ -42,14 +43,34 @@ def identifies_rows(sheet: Sheet, rows: Sequence[Row], column: int) -> bool:
     return are_serial(cells) or all(_FILE.fullmatch(cell) for cell in cells)
 
 
+def where_advice(sheet: Sheet, rows: Sequence[Row], keys: Sequence[int], columns: Sequence[int]) -> str:
+    """The option that chooses among rows with the same `keys`, by the one of `columns` that tells them apart."""
+    telling = [
+        column
+        for column in columns
+        if not is_private(sheet.titles[column])
+        and role_of(sheet.titles[column]) != "id"
+        and len({tuple(row.cells[place] for place in (*keys, column)) for row in rows}) == len(rows)
+    ]
+    sizes = {column: len({row.cells[column] for row in rows}) for column in telling}
+    if not sizes or min(sizes.values()) == len(rows) > 2:
+        return "--where COLUMN=VALUE"
+    column = min(sizes, key=sizes.__getitem__)
+    return "--where " + shlex.quote(f"{sheet.titles[column]}={rows[0].cells[column]}")
+
+
 def numbers_in(sheet: Sheet, rows: Sequence[Row], columns: Sequence[int], *, counts: bool) -> tuple[Floats, NDArray]:
     """The rows' values in these columns, with NaN for empty cells, and which cells are not empty."""
     texts = {text for text in {row.cells[column] for row in rows for column in columns} if not is_missing(text)}
     if words := {text for text in texts if not is_number(text)}:
         row, column = next((row, column) for row in rows for column in columns if row.cells[column] in words)
         text = row.cells[column]
-        fix = "Open and save it in a spreadsheet, so that its formulas have values" if text[0] == "=" else "Correct it"
-        raise TracekitError(f"{sheet.place(row, column)}: {text!r} is not a number. {fix}, or use --ignore-column.")
+        fix = "Write one plain number there"
+        if text[0] == "=":
+            fix = "Open and save it in a spreadsheet, so that its formulas have values"
+        elif len(columns) > 1 and not _ANNOTATED.fullmatch(text):
+            fix += ". If the column holds neither counts nor metrics, leave it out with --ignore-column"
+        raise TracekitError(f"{sheet.place(row, column)}: {text!r} is not a number. {fix}.")
     values = read_numbers(texts, sheet.delimiter, sheet.options.decimal, counts=counts)
     places = {text: place for place, text in enumerate(values)}
     codes = np.array([[places.get(row.cells[column], -1) for column in columns] for row in rows], np.int32)

@@ -47,11 +47,16 @@ def as_counts(sheet: Sheet, block: Block, volume: int | None) -> Floats:
         # Whole percentages look like counts. They miss most totals, and miss 100 only by their rounding.
         rounded = fits & (blank | (np.abs(sums - whole) <= len(columns) / 2))
         if len(columns) < 2 or not rounded.all() or 2 * wrong.size <= compared.sum():
-            raise TracekitError(
-                f"the counts on line {rows[wrong[0]].line} add up to {sums[wrong[0]]:,.0f}, but its total is "
-                f"{volumes[wrong[0]]:,.0f}, under {sheet.titles[volume or 0]!r} (rename it if it is a label). "
+            extra = np.flatnonzero((cells == (sums - volumes)[:, None])[compared].all(0))
+            fix = (
                 f"The columns taken for labels are {listed([sheet.titles[column] for column in columns], 12)}; "
                 "leave out any that is not one with --ignore-column."
+            )
+            if extra.size:
+                fix = f"They add up with --ignore-column {sheet.typed(columns[extra[0]])}."
+            raise TracekitError(
+                f"the counts on line {rows[wrong[0]].line} add up to {sums[wrong[0]]:,.0f}, but its total is "
+                f"{volumes[wrong[0]]:,.0f}, under {sheet.titles[volume or 0]!r} (rename it if it is a label). {fix}"
             )
     elif not percent and fits.mean() < 0.5:
         problem = (

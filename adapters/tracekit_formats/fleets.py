@@ -11,11 +11,13 @@ from tracekit.errors import TracekitError
 from tracekit_formats.cells import Row
 from tracekit_formats.classes import instead_of_classes
 from tracekit_formats.holdings import read_holdings
+from tracekit_formats.layouts import read_table
 from tracekit_formats.matrices import client_with
-from tracekit_formats.names import label_name, role_of
+from tracekit_formats.names import is_private, label_name, name_clients, role_of, split_of
 from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Document, Options
 from tracekit_formats.sheets import read_sheet
+from tracekit_formats.splits import added, with_evaluation
 
 log = logging.getLogger("tracekit")
 PFLLIB_KEY = "Size of samples for labels in clients"
@@ -34,14 +36,52 @@ def counted_labels(labels: list[Any]) -> dict[str, int] | None:
 
 
 def is_count_map(content: dict[str, Any]) -> bool:
-    """Whether it is `{client: {label: count}}`."""
+    """Whether it is `{client: count}` or `{client: {label: count}}`, perhaps with a level of splits."""
+    if all(type(entry) is int for entry in content.values()):
+        return bool(content)
     if not all(isinstance(entry, dict) for entry in content.values()):
         return False
+    if _are_splits(content):
+        return any(content.values()) and all(is_count_map(part) for part in content.values() if part)
+    if _are_splits(turned := _turned(content)):
+        return is_count_map(turned)
     values = (value for entry in content.values() for value in entry.values())
     return any(isinstance(value, int | float | str) and is_number(str(value)) for value in values)
 
 
-def read_count_map(content: dict[str, dict[str, Any]], options: Options) -> Document:
+def _are_splits(content: dict[str, Any]) -> bool:
+    splits = {split_of(key) for key in content}
+    return "train" in splits and None not in splits and all(isinstance(part, dict) for part in content.values())
+
+
+def _turned(content: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    turned: dict[str, dict[str, Any]] = {}
+    for outer, entry in content.items():
+        for inner, value in entry.items():
+            turned.setdefault(inner, {})[outer] = value
+    return turned
+
+
+def read_count_map(content: dict[str, Any], options: Options) -> Document:
+    """The levels may come in any order that their keys show. The outer keys are the column `id`."""
+    if not all(isinstance(entry, dict) for entry in content.values()):
+        rows = [["id", "volume"], *([name, str(count)] for name, count in content.items())]
+        return read_table(read_sheet((Row(*row) for row in enumerate(rows, 1)), None, options))
+    turned = _turned(content)
+    for by_split in filter(_are_splits, (content, turned)):
+        parts = {split: read_count_map(part, options)["clients"] for split, part in by_split.items() if part}
+        training = added([clients for split, clients in parts.items() if split_of(split) == "train"])
+        held_out = [clients for split, clients in parts.items() if split_of(split) != "train"]
+        return {"clients": with_evaluation(training, held_out) if held_out else training}
+    if options.label_column == "id" or (
+        name_clients(turned) and not name_clients(content) and not any(map(role_of, turned))
+    ):
+        log.info("Its outer keys are taken for labels, and its inner ones for clients.")
+        return _read_counts(turned, replace(options, label_column=None))
+    return _read_counts(content, options)
+
+
+def _read_counts(content: dict[str, dict[str, Any]], options: Options) -> Document:
     """Named keys that most clients have are read as a table's columns, since they may be totals or speeds too."""
     keys = Counter(key for entry in content.values() for key in entry)
     common = [key for key, holders in keys.items() if 2 * holders > len(content) and not is_number(key)]
@@ -52,6 +92,13 @@ def read_count_map(content: dict[str, dict[str, Any]], options: Options) -> Docu
         Row(line, [name, *(str(entry.get(key, blank)) for key, blank in zip(keys, absent, strict=True))])
         for line, (name, entry) in enumerate(content.items(), 2)
     )
+    # Entries with an age, a label or a site may be people.
+    if (
+        options.client_column
+        or options.label_column
+        or any(is_private(key) or role_of(key) in ("label", "client") for key in keys)
+    ):
+        return read_table(read_sheet(chain([Row(1, ["id", *keys])], rows), None, replace(options, decimal=".")))
     header = Row(1, ["client", *keys])
     return read_holdings(read_sheet(chain([header], rows), None, replace(options, client_column="client", decimal=".")))
 

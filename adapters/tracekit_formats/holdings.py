@@ -21,16 +21,19 @@ from tracekit_formats.columns import (
     require,
 )
 from tracekit_formats.counts import Block, as_counts
-from tracekit_formats.doubts import refuse_doubtful_labels, refuse_samples
+from tracekit_formats.doubts import refuse_doubtful_labels, refuse_samples, refuse_turned
 from tracekit_formats.matrices import label_counts
-from tracekit_formats.names import counts_samples, is_total, label_name, refuse_case_twins, role_of
+from tracekit_formats.names import counts_samples, label_name, name_clients, refuse_case_twins, role_of
 from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Document
 from tracekit_formats.sheets import Sheet
 from tracekit_formats.summaries import check_totals, sum_among, summary_rows
 
 log = logging.getLogger("tracekit")
-_FOR_REPEATED_CLIENT = "If each row is a sample, name its labels with --label-column; else choose rows with --where."
+_FOR_REPEATED_CLIENT = (
+    "If each row is a sample, name the clients' column with --client-column and its labels with --label-column. "
+    "Else choose rows with --where."
+)
 
 
 def read_holdings(sheet: Sheet) -> Document:
@@ -62,6 +65,8 @@ def read_holdings(sheet: Sheet) -> Document:
     added_up = block is not stated or np.array_equal(block.cells.sum(1), volumes)
     block, clients = _without_sum_row(block, clients)
     if labels:
+        if key == 0 and ids and sheet.client_column() is None and not name_clients(ids):
+            refuse_turned(sheet, ids, labels)
         refuse_doubtful_labels(sheet, block, added_up=added_up, beside_text=bool(words))
         _add_counts(sheet, block, clients, volume)
         labels = [column for column, held in zip(block.columns, block.cells.sum(0), strict=True) if held]
@@ -81,8 +86,8 @@ def _upright(sheet: Sheet, rows: list[Row]) -> tuple[Sheet, list[Row]]:
         raise TracekitError("it has no column of clients or counts.")
     if sheet.options.client_column is not None or sheet.client_column() is not None:
         return sheet, rows
-    kinds = {role_of(re.sub(r"[0-9]+$|\b[A-Z]$", "", title)) for title in sheet.titles[1:] if not is_total(title)}
-    if role_of(sheet.titles[0]) != "label" and (sheet.titles[0] or kinds != {"client"}):
+    turned = name_clients(sheet.titles[1:]) and not name_clients(row.cells[0] for row in rows)
+    if not (turned or sheet.options.label_column or role_of(sheet.titles[0]) == "label"):
         return sheet, rows
     titles, *cells = (list(column) for column in zip(sheet.titles, *(row.cells for row in rows), strict=True))
     log.info("Its rows are labels, so its columns are taken for the clients, and count as lines 1, 2 and so on.")
@@ -120,6 +125,8 @@ def _columns(sheet: Sheet, rows: Sequence[Row], key: int | None) -> tuple[dict[s
             continue
         if holds_text(rows, column):
             words.append(column)
+        elif sheet.filtered(column) and column not in sheet.kept():
+            continue
         elif role_of(title) != "id" and not (column < (key or 0) and numbers_rows(rows, column)):
             labels.append(column)
     if len(sheet.titles) == 1 and key is not None and sheet.client_column() is None:
@@ -194,7 +201,11 @@ def _without_sum_row(block: Block, clients: list[Document]) -> tuple[Block, list
 def _add_counts(sheet: Sheet, block: Block, clients: Sequence[Document], volume: int | None) -> None:
     names = [label_name(sheet.titles[column]) for column in block.columns]
     _check_names(sheet, "label", names, "column", [column + 1 for column in block.columns])
-    held = label_counts(as_counts(sheet, block, volume), names)
+    rest = block.volumes[:, None] - block.cells
+    if len(names) == 1 and block.columns[0] in sheet.kept() and is_whole(np.hstack([rest, block.cells])).all():
+        held = label_counts(np.hstack([block.cells, rest]), [*names, f"not {names[0]}"])
+    else:
+        held = label_counts(as_counts(sheet, block, volume), names)
     for client, counts, known in zip(clients, held, block.known, strict=True):
         if known or client.get("volume") == 0:
             client.update(label_counts=counts, volume=sum(counts.values()))

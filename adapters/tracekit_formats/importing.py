@@ -1,6 +1,7 @@
 """`import_trace`: tells what kind of file it has been given, and hands it to its reader."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -33,8 +34,8 @@ from tracekit_formats.sheets import read_sheet
 
 log = logging.getLogger("tracekit")
 _MOST_FINDINGS = 50
-_FOR_TABLES = ("client_column", "label_column", "where", "decimal")
-_FOR_COLUMNS = ("count_column", "ignore_columns", "keep_columns")
+_FOR_TABLES = ("where", "decimal")
+_FOR_COLUMNS = ("client_column", "label_column", "count_column", "ignore_columns", "keep_columns")
 
 
 @public
@@ -60,7 +61,7 @@ def import_trace(path: PathLike, *more: PathLike, **options: Any) -> Trace:
             raise TracekitError(f"--{name.replace('_', '-').removesuffix('s')} is only for {kind}.")
     traces = []
     for each in paths:
-        with _concerning(each):
+        with _concerning(each), _each_note_once():
             traces.append(from_document(_read(each, chosen)))
     trace = traces[0]
     if len(paths) > 1 or held_out:
@@ -81,6 +82,22 @@ def _from_round_1(trace: Trace) -> Trace:
     log.info("Clients train in its round 0, so its rounds are numbered from 1 instead.")
     document = trace.to_dict()
     return from_document(document | {"rounds": [each | {"round": each["round"] + 1} for each in document["rounds"]]})
+
+
+@contextmanager
+def _each_note_once() -> Iterator[None]:
+    """Each split of a table is read by itself, and would repeat the notes."""
+    seen: Counter[str] = Counter()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        seen[record.getMessage()] += 1
+        return seen[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 @contextmanager
@@ -130,8 +147,8 @@ def _json(path: Path, options: Options) -> Any:
         return content
     if "clients" not in content and is_count_map(content):
         return read_count_map(content, options)
-    if options.count_column or options.ignore_columns:
-        log.info("%s has no columns, so --count-column and --ignore-column do not apply to it.", path)
+    if options.client_column or options.label_column or options.count_column or options.ignore_columns:
+        log.info("%s has no columns, so the options that name one do not apply to it.", path)
     if PFLLIB_KEY in content:
         return read_pfllib(content)
     if "users" in content:
@@ -139,7 +156,7 @@ def _json(path: Path, options: Options) -> Any:
     if not get_close_matches("clients", [key.lower() for key in content], 1):
         raise TracekitError(
             "it has neither the key `clients`, as tracekit's JSON does, nor `users`, as LEAF's does, "
-            "and it is not PFLlib's config.json or {client: {label: count}}."
+            "and it is not PFLlib's config.json, {client: count} or {client: {label: count}}."
         )
     return content
 

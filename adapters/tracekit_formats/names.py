@@ -39,6 +39,8 @@ _MEASURE = (
     r"|latency|bandwidth|computation|compute|communication|memory|cores|weight|height|price|percent|pct)"
     r"|.+ (?:ms|sec|[kmg]b|[kmg]bps|[kmg]bit|[mg]hz|kg|cm|mm|km)|(?:mean|median|avg|average|pct|percent) .+"
 )
+_A_SAMPLE = r"(?:pa[tcz]ient|subje[ck]t|case|sample|image|img|file|scan|slide|record|person|mrn)\w{0,4}(?: .*)?"
+_PERCENT = ("pct", "percent", "percentage")
 _GROUPS = {
     "central": "central|centralized|centralised|test|global|server",
     "train": "train|training|fit",
@@ -98,6 +100,31 @@ def is_identifier(title: str) -> bool:
     return bool(re.fullmatch(_IDENTIFIER, folded(title)))
 
 
+def names_samples(title: str) -> bool:
+    return bool(re.fullmatch(_A_SAMPLE, folded(title)))
+
+
+def name_clients(names: Iterable[str]) -> bool:
+    """Whether each name, other than a total's, says that it is a client's.
+
+    >>> name_clients(["site_A", "Oslo Hospital", "client7", "Total"]), name_clients(["lymph node", "skin"])
+    (True, False)
+    """
+    words = [re.split("[ 0-9]+", folded(name)) for name in names if not is_total(name)]
+    return bool(words) and all("client" in map(role_of, each) for each in words)
+
+
+def in_percent(title: str) -> bool:
+    """Whether the title gives percent as its unit. In `95% CI` the sign belongs to the number.
+
+    >>> [in_percent(title) for title in ("% accuracy", "acc_pct", "top1%", "95% CI", "central.acc_pct")]
+    [True, True, True, False, False]
+    """
+    if re.search(r"(?<![0-9])%|%[\])]?$", title):
+        return True
+    return title.partition(".")[0] not in _GROUPS and any(word in _PERCENT for word in folded(title).split())
+
+
 def is_measure(title: str) -> bool:
     """Whether the title names something that is measured, or ends in a unit."""
     return any(re.fullmatch(_MEASURE, folded(text)) for text in (title, re.sub(r"\(.*\)", "", title)))
@@ -135,6 +162,18 @@ def splits_in(text: str) -> set[str]:
     return {split for word in re.split("[ 0-9]+", folded(text)) if (split := split_of(word))}
 
 
+def without_split(text: str) -> tuple[str, str]:
+    """The word of `text` that names a split, if one does, and the rest as it was typed.
+
+    >>> without_split("train_0"), without_split("Basal cell (test)"), without_split("testis")
+    (('train', '0'), ('test', 'Basal cell'), ('', 'testis'))
+    """
+    for word in re.finditer("[A-Za-z]+", text):
+        if split_of(word[0]):
+            return word[0].lower(), (text[: word.start()] + text[word.end() :]).replace("()", "").strip(" _-.:/")
+    return "", text
+
+
 def named_alike(name: str, names: Collection[str]) -> bool:
     """Whether `name` is one of a series among `names`, such as `class3` or `B`."""
     stem = re.sub("[0-9]+", "", name)
@@ -164,7 +203,7 @@ def metric_name(title: str) -> tuple[str, str]:
     group, dot, rest = title.partition(".")
     if dot and group in _GROUPS:
         return group, rest
-    words, group = folded(title).split() or [title], "central"
+    words, group = [word for word in folded(title).split() if word not in _PERCENT] or [title], "central"
     for candidate, pattern in _GROUPS.items():
         if len(words) > 1 and (found := [word for word in (words[0], words[-1]) if re.fullmatch(pattern, word)]):
             words.remove(found[0])

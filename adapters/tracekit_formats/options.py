@@ -16,7 +16,7 @@ class Options:
     """The keywords of `import_trace`."""
 
     client_column: str | None = None
-    """The column of client ids, or "none" to number the rows."""
+    """The column of client ids, or "none": each row of counts is then a client, and all samples are one client's."""
     label_column: str | None = None
     """The column of labels, in a table with one row a sample, or "none" to keep only the volumes."""
     count_column: str | None = None

@@ -2,15 +2,16 @@
 
 import logging
 import re
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from tracekit.errors import TracekitError
 from tracekit.wording import counted, listed
 from tracekit_formats.cells import Row
-from tracekit_formats.classes import instead_of_classes, missing_labels
+from tracekit_formats.classes import UNSURE, instead_of_classes, missing_labels
 from tracekit_formats.columns import (
     holds_text,
     identifies_rows,
@@ -19,18 +20,22 @@ from tracekit_formats.columns import (
     numbers_rows,
     profile_values,
     require,
+    where_advice,
 )
-from tracekit_formats.doubts import FOR_SAMPLES
+from tracekit_formats.doubts import FOR_CLIENTS, FOR_SAMPLES
 from tracekit_formats.matrices import client_with
 from tracekit_formats.names import (
+    are_serial,
     counts_samples,
     folded,
     is_age,
     is_identifier,
     is_measure,
+    is_private,
     is_total,
     label_name,
     named_alike,
+    names_samples,
     natural,
     refuse_case_twins,
     role_of,
@@ -75,10 +80,15 @@ class _Columns:
 
 def read_samples(sheet: Sheet, head: Sequence[Row], label: int | None, split: int | None) -> Document:
     """`head` is the first rows. With no `label` column, it gives volumes."""
+    alone = sheet.said_none(sheet.options.client_column)
+    if alone:
+        sheet, head = _with_one_client(sheet).peek(len(head))
     columns = _find_columns(sheet, label, split)
     if label is None and not sheet.options.label_column:
         _refuse_unnamed_labels(sheet, head, columns)
-    rows, repeats = _distinct_rows(sheet, columns)
+    twins = {column for column in columns.others(sheet, head) if is_private(sheet.titles[column])}
+    watched = sheet.rows if label is None else _watching(sheet.rows, label, twins)
+    rows, repeats = _distinct_rows(replace(sheet, rows=watched), columns)
     if columns.count is None and label is not None and not sheet.options.count_column:
         columns.count = _find_counts(sheet, head, columns, repeats)
     totals = []
@@ -90,20 +100,57 @@ def read_samples(sheet: Sheet, head: Sequence[Row], label: int | None, split: in
     if not rows:
         raise TracekitError("it has a header and no rows.")
     _refuse_counts_as_labels(sheet, rows, sum(repeats), columns)
+    if columns.count is None:
+        _refuse_people(sheet, rows, sum(repeats), columns.client)
+    else:
+        _refuse_repeated_counts(sheet, head, rows, repeats, columns)
 
     parts = _count(sheet, rows, repeats, columns)
     if columns.count is not None:
         _drop_totals(sheet, parts, totals, columns)
     if not sheet.options.case_sensitive:
         refuse_case_twins("clients", {name for held in parts.values() for name in held})
-    labelled = _keep_classes(sheet, parts, columns)
+    labelled = _keep_classes(sheet, parts, columns, _private_twin(sheet, rows, sum(repeats), columns, twins))
     each = "one sample" if columns.count is None else f"as many samples as its {sheet.titles[columns.count]!r} says"
     having = "" if label is None or not labelled else f" with the label in {sheet.titles[label]!r}"
-    log.info("Each row is %s, of the client in %r%s.", each, sheet.titles[columns.client], having)
+    whose = "one client" if alone else f"the client in {sheet.titles[columns.client]!r}"
+    log.info("Each row is %s, of %s%s.", each, whose, having)
     found = {value: _clients(held, labelled=value in labelled) for value, held in parts.items()}
     clients = found[""] if split is None else joined(sheet, split, found)
     _add_settings(sheet, rows, columns, clients)
     return {"clients": sorted(clients, key=lambda client: natural(client["id"]))}
+
+
+def _with_one_client(sheet: Sheet) -> Sheet:
+    title = "(the client)"
+    rows = (Row(line, [*cells, "0"]) for line, cells in sheet.rows)
+    return Sheet([*sheet.titles, title], rows, sheet.delimiter, replace(sheet.options, client_column=title))
+
+
+def _watching(rows: Iterable[Row], label: int, twins: set[int]) -> Iterator[Row]:
+    """The same rows. As they pass, `twins` loses each column whose value does not follow from the label."""
+    first: dict[str, list[str]] = {}
+    for row in rows:
+        if twins:
+            cells = first.setdefault(row.cells[label], row.cells)
+            twins -= {column for column in twins if cells[column] != row.cells[column]}
+        yield row
+
+
+def _private_twin(sheet: Sheet, rows: Sequence[Row], samples: int, columns: _Columns, twins: set[int]) -> str | None:
+    """The title of a column of ages or ids that the labels would give away. A class's own id is not one."""
+    if (label := columns.label) is None:
+        return None
+    labels, clients = (len({row.cells[column] for row in rows}) for column in (label, columns.client))
+    # A person is at one client, and a class at several.
+    unshared = len({(row.cells[label], row.cells[columns.client]) for row in rows}) == labels > clients > 1
+    for column in sorted(twins):
+        title = sheet.titles[column]
+        copied = all(label_name(row.cells[column]) == label_name(row.cells[label]) for row in rows)
+        paired = 2 < len({row.cells[column] for row in rows}) == labels <= samples / 2
+        if (copied or paired) and (is_age(title) or names_samples(title) or (unshared and role_of(title) != "label")):
+            return title
+    return None
 
 
 def _find_columns(sheet: Sheet, label: int | None, split: int | None) -> _Columns:
@@ -111,8 +158,8 @@ def _find_columns(sheet: Sheet, label: int | None, split: int | None) -> _Column
     client = sheet.with_role("client", options.client_column, "--client-column")
     if options.count_column is None:
         titled = (place for place, title in enumerate(sheet.titles) if folded(title) in _COUNTS and place != label)
-        count = None if label is None else next(titled, None)
-    elif options.count_column == "none" and "none" not in sheet.titles:
+        count = next(titled, None) if label is not None or options.label_column else None
+    elif sheet.said_none(options.count_column):
         count = None
     else:
         count = sheet.named(options.count_column, "--count-column")
@@ -120,7 +167,7 @@ def _find_columns(sheet: Sheet, label: int | None, split: int | None) -> _Column
     client = sheet.client_column() if client is None and count is not None else client
     if client is None or client == label:
         raise TracekitError(
-            f"name the clients' column with --client-column. Its columns are {listed(sheet.titles, 20)}."
+            f"none of its columns ({listed(sheet.titles, 20)}) is known to hold clients. {FOR_CLIENTS.format('')}"
         )
     settings = {role: column for role in ("batch_size", "epochs") if (column := sheet.with_role(role)) is not None}
     return _Columns(client, label, split, count, settings)
@@ -152,10 +199,17 @@ def _refuse_unnamed_labels(sheet: Sheet, head: Sequence[Row], columns: _Columns)
         return
     names = Counter(row.cells[columns.client] for row in head)
     name, times = names.most_common(1)[0]
+    problem = f"the client {name!r} stands more than once." if times > 1 else "its clients have several rows."
+    words = [column for column in others if holds_text(head, column) and not is_private(sheet.titles[column])]
+    sizes = [title for title in sheet.titles if folded(title) in _COUNTS or counts_samples(title)]
+    if words and sizes:
+        guess = f" {sheet.typed(words[0])}" if len(words) == 1 else ""
+        raise TracekitError(f"{problem} Name the labels that {sizes[0]!r} counts, with --label-column{guess}.")
+    titles = listed([sheet.titles[column] for column in unexplained], 12)
+    where = where_advice(sheet, head, columns.grouping(), others)
     raise TracekitError(
-        (f"the client {name!r} stands more than once. " if times > 1 else "its clients have several rows. ")
-        + f"{FOR_SAMPLES} Its other columns are {listed([sheet.titles[column] for column in unexplained], 12)}. "
-        "If it holds several runs or times, choose rows with --where. Tables of when clients are online cannot be read."
+        f"{problem} {FOR_SAMPLES} Its other columns are {titles}. "
+        f"If it holds several runs or times, choose one, as with {where}."
     )
 
 
@@ -198,24 +252,28 @@ def _distinct_rows(sheet: Sheet, columns: _Columns) -> tuple[list[Row], list[int
 def _find_counts(sheet: Sheet, head: Sequence[Row], columns: _Columns, repeats: Sequence[int]) -> int | None:
     """The column of counts, under any title. It shows in that no client has a label twice, as samples would."""
     others = [column for column in columns.others(sheet, head) if not _is_remark(head, columns, column)]
-    numbers = [column for column in others if not holds_text(head, column) and not is_identifier(sheet.titles[column])]
+    numbers = [column for column in others if not holds_text(head, column) and not is_private(sheet.titles[column])]
     numbers = [column for column in numbers if role_of(sheet.titles[column]) != "id"]
     if not numbers or not repeats:
         return None
     titled = [column for column in numbers if counts_samples(sheet.titles[column])]
     likely = titled or [column for column in numbers if not _describes_samples(sheet, head, column)]
     unique, clients = max(repeats) == 1, len({row.cells[columns.client] for row in head})
+    # What is the same in all of a client's rows is about the client.
+    values_by_client = {(row.cells[columns.client], row.cells[numbers[-1]]) for row in head}
     if any(identifies_rows(sheet, head, column) for column in others if column not in numbers):
         if not (unique and (titled or (likely and len(head) >= 2 * max(clients, 2)))):
             return None
-    elif unique and len(likely) == 1 and (titled or (len(others) == 1 and clients < len(head))):
+    elif unique and len(likely) == 1 and (titled or (len(others) == 1 and clients < len(values_by_client))):
         return likely[0]
     crossed = [column for column in others if _crosses(head, columns.grouping(), column, repeats)]
     numbers = [column for column in numbers if set(crossed) - {column}] if max(repeats) > 1 and crossed else numbers
     no_labels = columns.label is not None and not any(row.cells[columns.label] for row in head)
     if numbers and (crossed or no_labels or 4 * len(repeats) >= 3 * sum(repeats)):
+        though = ", though it is the same in all of a client's rows" * (len(values_by_client) == clients < len(head))
         raise TracekitError(
-            f"its rows could be samples, or the column {sheet.titles[(likely or numbers)[-1]]!r} could count them. "
+            f"its rows could be samples, or the column {sheet.titles[(likely or numbers)[-1]]!r} could count them"
+            f"{though}. "
             "Name the counts with --count-column, or pass --count-column none if each row is one sample."
         )
     return None
@@ -236,9 +294,9 @@ def _is_remark(head: Sequence[Row], columns: _Columns, column: int) -> bool:
 
 
 def _describes_samples(sheet: Sheet, head: Sequence[Row], column: int) -> bool:
-    """Whether the column holds ages, years or other measurements."""
+    """Whether the column holds years or measurements."""
     years = all(re.fullmatch("(?:19|20)[0-9]{2}", row.cells[column]) for row in head)
-    return years or is_age(sheet.titles[column]) or is_measure(sheet.titles[column])
+    return years or is_measure(sheet.titles[column])
 
 
 def _crosses(head: Sequence[Row], keys: Sequence[int], column: int, repeats: Sequence[int]) -> bool:
@@ -261,6 +319,41 @@ def _refuse_counts_as_labels(sheet: Sheet, rows: Sequence[Row], samples: int, co
         )
 
 
+def _refuse_people(sheet: Sheet, rows: Sequence[Row], samples: int, client: int) -> None:
+    """A bank's or a clinic's clients are people, with one row each."""
+    names = {row.cells[client] for row in rows}
+    if (
+        len(names) > 0.9 * samples
+        and (len(names) >= 10 or are_serial(names))
+        and samples > 1
+        and client not in sheet.kept()
+    ):
+        raise TracekitError(
+            f"the column {sheet.titles[client]!r} hardly ever repeats, so it could name people or samples. "
+            f"{FOR_CLIENTS.format('')} If each client does have one sample, pass --keep-column {sheet.typed(client)}."
+        )
+
+
+def _refuse_repeated_counts(
+    sheet: Sheet, head: Sequence[Row], rows: Sequence[Row], repeats: Sequence[int], columns: _Columns
+) -> None:
+    """Counts by year or by sex are added up once the user has named them, unless there are totals among them."""
+    keys = itemgetter(*columns.grouping())
+    if columns.count is None or len({keys(row.cells) for row in rows}) == sum(repeats):
+        return
+    others = columns.others(sheet, head)
+    problem = f"a client has several counts of one kind in {sheet.titles[columns.count]!r}."
+    for column in others:
+        if totals := [row for row in head if is_total(row.cells[column])]:
+            where = shlex.quote(f"{sheet.titles[column]}={totals[0].cells[column]}")
+            raise TracekitError(f"{problem} Some are totals, which --where {where} takes alone.")
+    if not sheet.options.count_column:
+        raise TracekitError(
+            f"{problem} To add them up, pass --count-column {sheet.typed(columns.count)}. "
+            f"Or choose rows, as with {where_advice(sheet, head, columns.grouping(), others)}."
+        )
+
+
 def _count(sheet: Sheet, rows: Sequence[Row], repeats: Sequence[int], columns: _Columns) -> dict[str, Holdings]:
     """The holdings for each value of the split column."""
     client, label, split, count = columns.client, columns.label, columns.split, columns.count
@@ -271,14 +364,9 @@ def _count(sheet: Sheet, rows: Sequence[Row], repeats: Sequence[int], columns: _
         sizes = values[:, 0].astype(int).tolist()
     names = {} if label is None else {text: label_name(text) for text in {row.cells[label] for row in rows}}
     parts: dict[str, Holdings] = defaultdict(lambda: defaultdict(Counter))
-    for (line, cells), size, times in zip(rows, sizes, repeats, strict=True):
+    for (_, cells), size, times in zip(rows, sizes, repeats, strict=True):
         counts = parts["" if split is None else cells[split]][cells[client]]
         name = "" if label is None else names[cells[label]]
-        if count is not None and label is not None and (times > 1 or name in counts):
-            raise TracekitError(
-                f"client {cells[client]!r} has more than one count of {name!r}, such as on line {line}. "
-                "If it holds several times, choose one with --where. If rows are samples, pass --count-column none."
-            )
         counts[name] += size * times
     return parts
 
@@ -332,7 +420,7 @@ def _pooled(holdings: Iterable[Counter[str]]) -> Counter[str]:
     return pooled
 
 
-def _keep_classes(sheet: Sheet, parts: Mapping[str, Holdings], columns: _Columns) -> set[str]:
+def _keep_classes(sheet: Sheet, parts: Mapping[str, Holdings], columns: _Columns, twin: str | None) -> set[str]:
     """The splits that have classes. From those, the samples without a label are taken out."""
     if columns.label is None:
         return set()
@@ -341,13 +429,20 @@ def _keep_classes(sheet: Sheet, parts: Mapping[str, Holdings], columns: _Columns
     pooled = _pooled(by_split.values())
     missing = {""} & pooled.keys() if vouched else missing_labels(pooled)
     classes = {name: count for name, count in pooled.items() if name not in missing}
-    kind = "ages" if is_age(title) else instead_of_classes(classes)
+    is_id = is_identifier(title) and names_samples(title)
+    kind = "ages" if is_age(title) else "identifiers" if is_id else instead_of_classes(classes)
+    kind = f"the same as {twin!r}" if twin else kind
     if kind and not vouched:
-        advice = "If they are classes, name the column with --keep-column."
+        advice = "If they are classes, name the column with --keep-column. --label-column takes another."
         log.info("The column %r holds %s, so only the volumes are kept. %s", title, kind, advice)
         return set()
     if not sheet.options.case_sensitive:
         refuse_case_twins("labels", classes)
+    if not vouched and (unsure := [repr(name) for name in classes if name.lower() in UNSURE]):
+        advice = (
+            f"If that means no label, choose the real ones with --where {sheet.typed(columns.label)}=VALUE for each."
+        )
+        log.info("Took %s in %r for a class. %s", listed(unsure, 3), title, advice)
     labelled = {value for value, counts in by_split.items() if counts.keys() - missing}
     if dropped := sum(by_split[value][name] for value in labelled for name in missing):
         spellings = listed(sorted(map(repr, missing)), 6)

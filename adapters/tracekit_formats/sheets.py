@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, dropwhile, islice, zip_longest
@@ -27,12 +28,21 @@ class Sheet:
     options: Options
 
     def named(self, title: str, flag: str) -> int:
-        """The column that the user called `title`."""
+        """The column that the user called `title`. One that has no title goes by its number."""
+        if title not in self.titles and title.isdecimal() and self.titles[int(title) - 1 : int(title)] == [""]:
+            return int(title) - 1
         for same in (str, folded):
             if len(found := [place for place, name in enumerate(self.titles) if same(name) == same(title)]) == 1:
                 return found[0]
         problem = "more than one column" if found else "no column"
         raise TracekitError(f"{flag}: it has {problem} {title!r}. Its columns are {listed(self.titles, 20)}.")
+
+    def typed(self, column: int) -> str:
+        """The column as it is named on a command line."""
+        return shlex.quote(self.titles[column] or str(column + 1))
+
+    def said_none(self, option: str | None) -> bool:
+        return option == "none" and "none" not in self.titles
 
     def with_role(self, role: str, title: str | None = None, flag: str = "--ignore-column") -> int | None:
         """The column that the user named or, failing that, the one whose title gives it this role."""
@@ -45,7 +55,7 @@ class Sheet:
         return found[0] if found else None
 
     def client_column(self) -> int | None:
-        if self.options.client_column == "none" and "none" not in self.titles:
+        if self.said_none(self.options.client_column):
             return None
         found = self.with_role("client", self.options.client_column, "--client-column")
         return self.with_role("id", flag="--client-column") if found is None else found

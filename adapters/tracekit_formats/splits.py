@@ -4,11 +4,13 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from tracekit.errors import TracekitError
 from tracekit.wording import listed
 from tracekit_formats.cells import Row
-from tracekit_formats.names import folded, split_of
+from tracekit_formats.columns import holds_text
+from tracekit_formats.names import counts_samples, folded, is_measure, is_private, role_of, split_of, without_split
 from tracekit_formats.options import Document
 from tracekit_formats.sheets import Sheet
 
@@ -36,6 +38,42 @@ def split_column(sheet: Sheet, head: Sequence[Row], taken: Collection[int | None
     return found[0] if found else None
 
 
+def stacked(sheet: Sheet, head: Sequence[Row], label: int | None) -> Sheet:
+    """A table with columns such as `train` and `test`, or `train_cat` and `test_cat`, with a row for each split."""
+    if sheet.options.count_column:
+        return sheet
+    parts: dict[str, dict[str, int]] = {}
+    plain, totals, kept = list[int](), list[int](), sheet.kept()
+    for column, title in enumerate(sheet.titles):
+        split, rest = without_split(title)
+        rest = "count" if not rest or role_of(rest) == "volume" or counts_samples(rest) or rest == "num" else rest
+        if holds_text(head, column) or column in kept or not split or role_of(title) in ("batch_size", "epochs"):
+            (totals if role_of(title) == "volume" else plain).append(column)
+        elif parts.setdefault(split, {}).setdefault(rest, column) != column:
+            return sheet
+    names = list(dict.fromkeys(name for part in parts.values() for name in part))
+    are_labels = label is None and len(names) > 1 and not any(is_private(name) or is_measure(name) for name in names)
+    if len({split_of(split) for split in parts}) < 2 or not (names == ["count"] or are_labels):
+        return sheet
+    others = [column for column in plain if column not in (0, label, sheet.client_column())]
+    if any(not holds_text(head, column) and role_of(sheet.titles[column]) is None for column in others):
+        return sheet
+    # A total of all splits belongs to none of them.
+    for total in totals:
+        cells = [[row.cells[column] for part in parts.values() for column in part.values()] for row in head]
+        sums = [str(sum(int(cell) for cell in row if cell.isdecimal())) for row in cells]
+        if sums != [row.cells[total] for row in head]:
+            return sheet
+    rows = (
+        Row(line, [*(cells[c] for c in plain), split, *(cells[part[name]] if name in part else "0" for name in names)])
+        for line, cells in sheet.rows
+        for split, part in parts.items()
+    )
+    titles = [*(sheet.titles[column] for column in plain), "split", *names]
+    options = replace(sheet.options, keep_columns=[*(sheet.options.keep_columns or ()), *names])
+    return replace(sheet, titles=titles, rows=rows, options=options)
+
+
 def _unknown(sheet: Sheet, column: int, value: str) -> TracekitError:
     title = sheet.titles[column]
     return TracekitError(
@@ -53,9 +91,9 @@ def joined(sheet: Sheet, column: int, parts: dict[str, list[Document]]) -> list[
     held_out = [value for value in parts if split_of(value) == "evaluate"]
     # With no training rows beside them, these may be what the user picked to train on, or be `valid` in another sense.
     if not held_out or (not training and (sheet.filtered(column) or "test" not in map(folded, held_out))):
-        return _added(list(parts.values()))
-    log.info("The rows with %s in %r are evaluation samples.", listed(held_out, 5), sheet.titles[column])
-    return with_evaluation(_added(training), [parts[value] for value in held_out])
+        return added(list(parts.values()))
+    log.info("What is marked %s counts as evaluation samples.", listed([repr(value) for value in held_out], 5))
+    return with_evaluation(added(training), [parts[value] for value in held_out])
 
 
 def with_evaluation(training: list[Document], parts: Sequence[list[Document]]) -> list[Document]:
@@ -63,7 +101,7 @@ def with_evaluation(training: list[Document], parts: Sequence[list[Document]]) -
     clients = {client["id"]: client for client in training}
     counted = any(client.get("volume") is not None for client in training)
     labelled = not counted or any(client.get("label_counts") for client in training)
-    held_out = {client["id"]: client for client in _added(parts)}
+    held_out = {client["id"]: client for client in added(parts)}
     eval_labelled = labelled and any(client.get("label_counts") for client in held_out.values())
     # Whoever one side does not list has no samples there.
     for name in held_out:
@@ -82,7 +120,7 @@ def with_evaluation(training: list[Document], parts: Sequence[list[Document]]) -
     return list(clients.values())
 
 
-def _added(parts: Sequence[list[Document]]) -> list[Document]:
+def added(parts: Sequence[list[Document]]) -> list[Document]:
     """Each client once, with the samples of all its entries. A count that one of them lacks is unknown."""
     if len(parts) == 1:
         return parts[0]

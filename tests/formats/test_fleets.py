@@ -65,7 +65,7 @@ def test_pfllib_config(read):
     ("content", "cause"),
     [
         ({"0": {"computation": 120, "communication": 3400}}, "hardly a label"),
-        ({"P001": {"age": 61, "stage": 2}}, "'age' is hardly a label"),
+        ({"P001": {"age": 61, "stage": 2}}, "could name clients or samples"),
         ({"a": {"0": 0.25, "1": 0.75}}, "not a count"),
         ({"a": {"0": float("nan")}}, "not a count"),
         ({"a": {"0": 4, "1": None}}, "has None of the label '1'"),

@@ -124,7 +124,7 @@ def test_random_fleets_need_no_option(table):
         ("site,cat,dog,Anzahl a,30,70,1200 b,55,45,300", "'Anzahl' stands beside"),
         ("site,Patienten a,30 b,55", "only label.*--count-column"),
         ("site,total Graz,10 Oslo,30 Lima,7 Toplam,47", "'Toplam', is the sum"),
-        ("site,train_cat,train_dog,test_cat a,3,9,1", "splits, not labels"),
+        ("site,total,train,test a,300,80,20", "splits, not labels"),
         ("client_id,computation,communication 0,120,3400 1,80,12000", "'computation' is hardly a label"),
         ("client,start,end 0,0,54 0,890,2042 1,10,600", "'0' stands more than once"),
         ("client,start,end 0,0,54 1,10,600", "'start' is hardly a label"),
@@ -134,7 +134,7 @@ def test_random_fleets_need_no_option(table):
         ("file,site,label 1,a,cat 2,a,dog 3,b", "line 4 .* has 2 cells"),
         ("round,loss,accuracy 1,2.0,0.1 2,1.5,0.3 3,1", "line 4 .* has 2 cells"),
         ("site,label,share a,cat,0.25 a,dog,0.75", "'0.25' is not a count"),
-        ("site,label,Alter a,cat,61 a,dog,45 b,cat,70", "--count-column none"),
+        ("site,label,weight a,cat,61 a,dog,45 b,cat,70", "--count-column none"),
         ("site,label,Anzahl a,cat,61 b,dog,45", "'Anzahl' could count them"),
         ("site,label,Anzahl a,cat,6 a,dog,4 b,cat,7 b,dog,1 a,cat,6", "'Anzahl' could count them"),
         ("site,label,Jahr,Anzahl a,x,2019,6 a,x,2020,4 a,y,2019,7 a,y,2020,1", "'Anzahl' could count them"),
@@ -321,6 +321,94 @@ def test_nothing_about_a_patient_reaches_the_trace(table, text, options):
     assert {"Graz", "Oslo"} <= {client.id for client in trace.clients}
     written = json.dumps(trace.to_dict())
     assert not [secret for secret in ("701", "702", "61", "45", "Huber", "Berg") if secret in written]
+
+
+def samples(titles, row):
+    return " ".join([titles, *(f"{'ab'[number // 30]},{row(number)}" for number in range(60))])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        samples("site,patient_id,label", lambda n: f"P{n // 10},P{n // 10}"),
+        samples("site,visit_id,label", lambda n: f"{n // 10},name{n // 10}"),
+        samples("site,mrn,label", lambda n: f"{7001 + n % 3 * 17},{7001 + n % 3 * 17}"),
+        samples("site,age,target", lambda n: f"{n % 5},{n % 5}.0"),
+        samples("site,age,target", lambda n: f"{n % 5 + 40},{n % 5}"),
+        samples("site,y", lambda n: 18 + n % 9),
+        samples("site,y", lambda n: 6 + n % 9),
+        samples("site,y", lambda n: 5 * (n % 12)),
+        samples("site,y", lambda n: 256 * (n % 5)),
+        samples("site,y", lambda n: (23, 31, 47, 52, 78)[n % 5]),
+    ],
+)
+def test_labels_that_give_away_ids_ages_or_places_give_volumes(table, text):
+    trace = table(text)
+    assert (counts(trace), volumes(trace)) == ({"a": None, "b": None}, {"a": (30, None), "b": (30, None)})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        samples("site,species_id,label", lambda n: f"{n % 3},{'xyz'[n % 3]}"),
+        samples("site,patient_id,label", lambda n: f"{n // 5},{n // 5 % 3}"),
+        samples("site,y", lambda n: 3 + n % 7),
+        samples("site,y", lambda n: (8140, 8500, 8520, 8720, 9050)[n % 5]),
+    ],
+)
+def test_classes_beside_ids_are_kept(table, text):
+    assert sum(counts(table(text))["a"].values()) == 30
+
+
+def test_a_dash_is_no_label_unless_it_is_a_result_and_none_gets_a_note(table, caplog):
+    caplog.set_level(logging.INFO, "tracekit")
+    assert counts(table("site,label a,mild a,- a,missing a,None")) == {"a": {"mild": 1, "None": 1}}
+    assert "Took 'None'" in caplog.text
+    assert counts(table("site,label a,+ a,- a,-")) == {"a": {"+": 1, "-": 2}}
+
+
+def test_the_columns_that_were_taken_for_labels_are_named_once(table, caplog):
+    caplog.set_level(logging.INFO, "tracekit")
+    table("site,set,beds,cat,dog a,train,450,12,30 a,test,450,2,3")
+    assert caplog.text.count("labels: beds, cat, dog. --ignore-column") == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "site,train,test a,30,7 b,20,0",
+        "site,n_train,n_val,n_test,total a,30,3,4,37 b,20,0,0,20",
+        "site,train_cat,train_dog,test_cat a,10,20,7 b,0,20,0",
+        "site,cat~(train),dog~(train),cat~(test),dog~(test) a,10,20,3,4 b,0,20,0,0",
+        "site,label,train,test a,cat,10,7 a,dog,20,0 b,dog,20,0",
+        {"a": {"train": 30, "test": 7}, "b": {"train": 20}},
+        {"train": {"a": 30, "b": 20}, "test": {"a": 7}},
+        {"a": {"train": {"cat": 10, "dog": 20}, "test": {"cat": 3, "dog": 4}}, "b": {"train": {"dog": 20}}},
+        {"train": {"a": {"0": 10, "1": 20}, "b": {"1": 20}}, "test": {"a": {"0": 7}}},
+    ],
+)
+def test_splits_in_titles_and_keys_give_training_and_evaluation_counts(table, read, text):
+    trace = table(text) if isinstance(text, str) else read(json.dumps(text), "fleet.json")
+    assert volumes(trace) == {"a": (30, 7), "b": (20, 0)}
+    if "cat" in str(text):
+        assert counts(trace) == {"a": {"cat": 10, "dog": 20}, "b": {"dog": 20}}
+
+
+def test_names_show_which_are_the_clients(table, read):
+    held = {"site_A": {"cat": 1, "dog": 3}, "site_B": {"cat": 2, "dog": 5}}
+    assert counts(table("animal,site_A,site_B cat,1,2 dog,3,5")) == held
+    assert counts(read('{"cat": {"site_A": 1, "site_B": 2}, "dog": {"site_A": 3, "site_B": 5}}', "a.json")) == held
+    assert volumes(read('{"a": 3, "b": 5}', "a.json")) == {"a": (3, None), "b": (5, None)}
+    assert list(counts(table("label,hospital x,0.0 y,0.0 x,1.0"))) == ["0", "1"]
+
+
+@pytest.mark.parametrize("title", ["%~accuracy", "acc_pct", "Accuracy~(%)~test", "percent~accuracy"])
+def test_percent_may_stand_anywhere_in_a_title(table, title):
+    assert table(f"round,{title} 1,0.9").curves["central.accuracy"].values.tolist() == [0.009]
+
+
+def test_epochs_without_clients_are_rounds(table):
+    assert table("epoch,accuracy,loss 1,40,2 2,50,1").curves["central.loss"].values.tolist() == [2, 1]
 
 
 def test_text_is_kept_on_request(table):

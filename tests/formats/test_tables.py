@@ -95,7 +95,7 @@ def test_a_table_as_people_save_it_gives_the_clean_trace(read, form):
         ("client,N,S,V\na,90,3,1\n", "under 'N'"),
         ("client,Y,N\na,10,3\nb,4,10\n", "'Y' could hold counts or labels"),
         ("client,samples,classes\na,10,3\nb,40,2\n", "distinct_labels"),
-        ("client,train,test\na,10,3\n", "splits, not labels"),
+        ("client,train,test,cat\na,10,3,4\n", "splits, not labels"),
         ("client,cat,dog\na,<5,30\n", "'<5' is not a number"),
         ("client,cat,dog\na,1 (25%),3 (75%)\n", "is not a number"),
         ("client,label,count\na,cat,1\na,Total,2\n", "not the sum"),
@@ -200,10 +200,14 @@ def test_round_tables_get_the_metric_names_of_a_replay(read):
     assert curves(trace) == {"central.accuracy": {1: 0.0995, 2: 0.505}, "train.loss": {1: 1.25, 2: 0.5}}
 
 
-def test_a_gap_is_a_round_without_evaluation_but_stopping_for_good_is_divergence(read):
-    found = curves(read("round,accuracy,loss\n1,0.1,2\n2,,3\n3,0.3,\n"))
-    assert found["central.accuracy"] == {1: 0.1, 3: 0.3}
-    assert math.isnan(found["central.loss"][3])
+def test_an_empty_cell_is_nan_only_where_a_loss_stops_and_another_metric_stands_still(read):
+    assert curves(read("round,accuracy,loss\n1,0.1,2\n2,,3\n3,0.3,\n")) == {
+        "central.accuracy": {1: 0.1, 3: 0.3},
+        "central.loss": {1: 2, 2: 3},
+    }
+    log = "round,accuracy,loss\n1,0.2,2\n2,0.3,3\n3,0.1,\n4,{},\n"
+    assert curves(read(log.format(0.4)))["central.loss"] == {1: 2, 2: 3}
+    assert math.isnan(curves(read(log.format(0.1)))["central.loss"][3])
 
 
 def test_rounds_of_clients_become_participation(read):

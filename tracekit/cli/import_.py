@@ -15,7 +15,7 @@ _OWN = ("files", "output", "force")
 def command(
     files: Annotated[list[Path], typer.Argument(help="One file, or several that each hold a part of the trace.")],
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Default: the file's name with .h5.")] = None,
-    client_column: Annotated[str | None, typer.Option(help="The column of ids, or none to number the rows.")] = None,
+    client_column: Annotated[str | None, typer.Option(help="The column of ids, or none if the table has none.")] = None,
     label_column: Annotated[
         str | None, typer.Option(help="The column of labels, where each row is a sample, or none for volumes only.")
     ] = None,
