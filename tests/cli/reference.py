@@ -19,6 +19,7 @@ a default name that is taken gets a number. `tracekit COMMAND --help` prints wha
 | 1 | The run failed. For `validate`, invalid or damaged; for `diff`, different. |
 | 2 | A wrong call, or input that cannot be used |
 | 130 | Stopped by Ctrl-C |
+| 143 | Stopped by `SIGTERM` |
 """
 
 

@@ -12,7 +12,7 @@ from rich import progress
 from tracekit.cli import options as o
 from tracekit.cli.console import AsJson, err, out, plain, print_json, say
 from tracekit.cli.drawing import heading, line, table
-from tracekit.files import numbered
+from tracekit.files import claim_folder
 from tracekit.wording import duration, measured, rough
 
 if TYPE_CHECKING:
@@ -73,13 +73,16 @@ def command(
         raise typer.BadParameter("A study varies one setting. Run one study for each.", param_hint="--vary")
     from tracekit_flower.studying import study
 
-    folder = output or next(path for path in numbered(Path("study")) if not path.exists())
+    folder = output or claim_folder(Path("study"))
     try:
         with _progress() as show:
             result = study(traces, folder, vary=vary[0] if vary else None, on_progress=show, **settings)
     except KeyboardInterrupt:
         say(f"Stopped. The finished runs are kept: the same command with -o {folder} takes up the rest.", "yellow")
         raise
+    finally:
+        if output is None and not any(folder.iterdir()):
+            folder.rmdir()
     if as_json:
         print_json(result)
         return

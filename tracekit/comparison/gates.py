@@ -53,7 +53,10 @@ def judge(name: str, curve: CurveDiff, given: float | str, incomplete: str | Non
         return Gate(name, limit, curve.mse, False, "; ".join(faults))
     passed = curve.mse <= limit
     measured = f"MSE {curve.mse * scale:.6g}{points} over {counted(curve.rounds, 'round')}"
-    return Gate(name, limit, curve.mse, passed, f"{measured} is {'within' if passed else 'above'} {limit * scale:g}")
+    verdict = f"{measured} is {'within' if passed else 'above'} {limit * scale:g}"
+    if curve.unit == "fraction" and not points:
+        verdict += f", which is {limit * display_scale(curve.unit) ** 2:g} points²"
+    return Gate(name, limit, curve.mse, passed, verdict)
 
 
 def _read_limit(name: str, curve: CurveDiff, text: str) -> tuple[float, float, str]:

@@ -10,6 +10,7 @@ from typing import Literal, overload
 import numpy as np
 
 from tracekit.columns import Ints
+from tracekit.errors import TracekitError
 from tracekit.planning import limits
 from tracekit.planning.assignments import Assignment, Turn
 from tracekit.planning.fleet import Roster
@@ -56,6 +57,7 @@ class Plan:
 
     def assignment(self, client: int, round: int) -> Assignment:
         """The client's work in that round, whether or not it is picked."""
+        limits.check_whole("The client's position", client, 0, len(self.ids) - 1)
         row = int(self.roster.rows(client, round))
         return Assignment(
             id=self.ids[client],
@@ -85,6 +87,8 @@ class Plan:
 
     def turn_columns(self, round: int, phase: Phase) -> tuple[Ints, Ints, Floats | None] | None:
         """`turns` as arrays: clients, positions in `STATUSES`, and simulated seconds."""
+        if phase not in PHASES:
+            raise TracekitError(f'The phase is "train" or "evaluate", not {phase!r}.')
         if (picks := self.schedule.picks(round, phase)) is None:
             return None
         return (*picks, None) if self.clock is None else (picks[0], *self.clock.turns(round, phase, *picks))

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
 from tracekit.planning import Plan, plan
 from tracekit.planning.assignments import Assignment
@@ -46,6 +46,7 @@ class TracePartitioner(Partitioner):
 
     follows_replays = True
 
+    @public
     def __init__(
         self,
         trace: Trace | PathLike,

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tracekit.errors import TracekitError, public
 from tracekit.schema import Phase
 from tracekit_flower.apps.keys import BATCH_SIZE, EPOCHS, Keys
 
@@ -64,6 +65,7 @@ def _own(keys: Keys, config: Mapping[str, Any]) -> int | None:
     return keys.settled(config, proven=config).value(config)
 
 
+@public
 def assignment(
     context: Any,
     *,
@@ -91,6 +93,8 @@ def assignment(
     >>> work.batch_size, work.epochs, work.indices.tolist()
     (8, 2, [0, 1, 2])
     """
+    if not hasattr(context, "run_config"):
+        raise TracekitError(f"assignment() takes the Context that Flower gave the ClientApp, not {context!r:.80}.")
     given: dict[Phase, Any] = {"train": labels, "evaluate": eval_labels}
     offers = {role: values for role, values in given.items() if values is not None}
     picked: dict[Phase, Indices | slice] = {role: np.arange(len(values)) for role, values in offers.items()}

@@ -16,9 +16,9 @@ from tracekit.seeds import derive_seed
 from tracekit_flower.engines.processes import ProcessGroup
 
 PREFIX = "tracekit-app-"
-# A link becomes a copy when it is written to. But code that resolves a path first, as SQLite does, goes around the
-# link and is stopped. So the files nearest to the app's folder are copied beforehand, as far as these limits go.
-_MOST_FILES, _MOST_BYTES = 1000, 512 << 20
+# A link becomes a copy when it is written to. But code may resolve a path first, and programs such as tar keep a
+# link as it is. So the nearest files of a folder are copied beforehand, as far as these limits go.
+_MOST_FILES, MOST_BYTES = 1000, 512 << 20
 MOST_ENTRIES = 20_000
 """A folder outside the app's is mirrored when something in it is written, unless it holds more than this."""
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
@@ -78,7 +78,7 @@ class Mirror:
             if self.top.is_relative_to(target) or any(islice(_entries(target), MOST_ENTRIES, None)):
                 return False
             spare.mkdir()
-            self._link_tree(target, spare)
+            self._copy_nearest(self._link_tree(target, spare))
             _exchange(spare, link)
         elif target.exists():
             spare.touch() if emptied else shutil.copy2(target, spare)
@@ -88,18 +88,23 @@ class Mirror:
         return True
 
     def written(self) -> list[Path]:
-        """The files that are new or changed."""
+        """The files that are new or changed, and the links to outside files that the app has renamed or copied."""
         return [file for file in files_of(self._root) if self._was_written(file)]
 
     def collect(self, files: Iterable[Path], output: Path) -> None:
         """Move written `files` to `output`, without replacing anything there."""
+        room = MOST_BYTES
         for file in files:
             # What lies beside the app is named from the nearest folder that holds both.
             base = next(folder for folder in (self.folder, *self.folder.parents) if file.is_relative_to(folder))
             name = Path("" if base == self.folder else "outside", file.relative_to(base))
             target = next(path for path in numbered(output / name) if not os.path.lexists(path))
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(file, target)
+            if file.is_symlink() and file.stat().st_size <= room:
+                room -= file.stat().st_size
+                shutil.copy2(file, target)
+            else:
+                shutil.move(file, target)
 
     def remove(self) -> None:
         if self._remove:
@@ -112,9 +117,13 @@ class Mirror:
             self._cleaner.close()
 
     def _was_written(self, file: Path) -> bool:
-        if file.is_symlink() or not file.is_file():
-            return False
         original = Path(self.app.anchor, file.relative_to(self._root))
+        if file.is_symlink():
+            target = file.parent / file.readlink()
+            is_moved = target != original and os.path.realpath(target) != os.path.realpath(original)
+            return is_moved and not target.is_relative_to(self.top) and target.is_file()
+        if not file.is_file():
+            return False
         return _stamp(file) not in (self._copies.get(file), _stamp(original))
 
     def _link_surroundings(self) -> None:
@@ -156,7 +165,7 @@ class Mirror:
             else:
                 others.append((len(file.parts), file.stat().st_size, file, link))
         # Of too many files, those deep down are a data set. Of too many bytes, the large ones are.
-        nearest, room = sorted(others)[:_MOST_FILES], _MOST_BYTES
+        nearest, room = sorted(others)[:_MOST_FILES], MOST_BYTES
         for _, size, file, link in sorted(nearest, key=lambda other: other[1]):
             if size <= room and os.access(file, os.R_OK):
                 self._copy(file, link)

@@ -8,6 +8,7 @@ import stat
 import tempfile
 from enum import Enum, auto
 from pathlib import Path
+from typing import NamedTuple
 
 from tracekit.errors import ReplayError
 from tracekit_flower.confinement.mirror import Mirror
@@ -40,6 +41,7 @@ class Action(Enum):
     """Opens it to read and write. SQLite does so with every database, and makes do with reading if it must."""
 
 
+_MOST_NAMED = 5
 _ON_THE_ENTRY = (Action.CREATE, Action.REMOVE, Action.REPLACE)
 _NEED_A_FILE = (Action.REMOVE, Action.LINK, Action.CHANGE)
 
@@ -53,6 +55,12 @@ def opening(path: Path, flags: int) -> Action:
     if not flags & os.O_CREAT:
         return Action.CHANGE
     return Action.OVERWRITE if flags & os.O_TRUNC else Action.WRITE
+
+
+class _Refusal(NamedTuple):
+    path: str
+    to_allow: str
+    action: str
 
 
 class Rules:
@@ -76,41 +84,57 @@ class Rules:
 
     def judge(self, action: Action, path: Path) -> int:
         """Make ready for `action` on the absolute `path`. Return 0 if it may go ahead, or else its error number."""
+        real = self.bring_in(action, path)
+        if real is None or self._may_add(real):
+            return 0
+        if action is Action.LINK:
+            return errno.EXDEV  # As between two disks, so the caller copies the file.
+        if "__pycache__" not in real.parts and not _serves_a_database(real):  # Their writers make do without.
+            with self._refusals.open("a") as file:
+                file.write(json.dumps(_Refusal(str(real), str(self._to_allow(action, real)), action.name)) + "\n")
+        return errno.EACCES
+
+    def bring_in(self, action: Action, path: Path) -> Path | None:
+        """Have `action` on `path` land in the mirror, if it must and can. If it cannot, return what it would change."""
         follows = action not in _ON_THE_ENTRY
         while True:
             real = _resolved(path, follows)
             if _is_harmless(action, real) or self._may_change(real):
-                return 0
-            if "__pycache__" in real.parts:
-                return errno.EACCES
-            link = self._way_out(path, follows)
-            emptied = action is Action.OVERWRITE
-            if link is None or not self.mirror.take_over(link, emptied=emptied):
-                break
-        if self._may_add(real):
-            return 0
-        if action is Action.LINK:
-            return errno.EXDEV  # As between two disks, so the caller copies the file.
-        with self._refusals.open("a") as file:
-            file.write(json.dumps([str(real), action is not Action.UPDATE]) + "\n")
-        return errno.EACCES
+                return None
+            link = None if "__pycache__" in real.parts else self._way_out(path, follows)
+            if link is None or not self.mirror.take_over(link, emptied=action is Action.OVERWRITE):
+                return real
 
     def refusal(self, failure: BaseException | None = None) -> ReplayError | None:
         """The error for the first write that was refused, if the app meant it or has come to a `failure` since."""
-        certain, doubtful = self.refused(certain=True), self.refused(certain=False)
-        if not (certain or (doubtful and isinstance(failure, ReplayError))):
+        refusals = self._refused()
+        certain = [refusal for refusal in refusals if refusal.action != Action.UPDATE.name]
+        if not (certain or (refusals and isinstance(failure, ReplayError))):
             return None
-        path = certain[0] if certain else doubtful[-1]
+        paths = list(dict.fromkeys(refusal.path for refusal in certain or refusals))
+        places = list(dict.fromkeys(refusal.to_allow for refusal in certain or refusals))
+        flags = " ".join(f"--allow-write {shlex.quote(place)}" for place in places[:_MOST_NAMED])
         text = (
-            f"The app tried to write to {path}, which is outside the replay's own folder. Nothing there has changed. "
-            f"To let it, add --allow-write {shlex.quote(path)}, or name a folder that holds it."
+            f"The app tried to write to {', '.join(paths[:_MOST_NAMED])}, which a replay cannot keep in its own "
+            f"folder. That was refused. To let the app change what is there, add {flags}"
         )
         return ReplayError(text if certain else f"{failure}\n{text}")
 
-    def refused(self, *, certain: bool) -> list[str]:
-        """The paths that the app was `certain` to change, or those that it may have meant only to read."""
+    def only_read(self) -> list[str]:
+        """The files that the app opened to read and write, and could only read."""
+        return list(dict.fromkeys(it.path for it in self._refused() if it.action == Action.UPDATE.name))
+
+    def _refused(self) -> list[_Refusal]:
         lines = self._refusals.read_text().splitlines() if self._refusals.exists() else []
-        return list(dict.fromkeys(path for path, kind in map(json.loads, lines) if kind == certain))
+        return [_Refusal(*json.loads(line)) for line in lines]
+
+    def _to_allow(self, action: Action, real: Path) -> Path:
+        """A new name may differ in the next run, and one removal is seldom alone, so those take their whole folder."""
+        holds_more = any(
+            folder.is_relative_to(real.parent) for folder in (self.mirror.app, self.mirror.top, self._home)
+        )
+        is_one_of_many = not os.path.lexists(real) or (action is Action.REMOVE and not real.is_dir())
+        return real.parent if is_one_of_many and not holds_more else real
 
     def _may_change(self, real: Path) -> bool:
         if real.is_relative_to(self.mirror.top) or real.is_relative_to("/proc") or self.mirror.allows(real):
@@ -123,9 +147,11 @@ class Rules:
         """Other caches and libraries' settings, which are in hidden folders, take new files and keep their old ones."""
         if not os.path.lexists(real) and any(cache.is_relative_to(real) for cache in self._for_new_files):
             return True
+        if _serves_a_database(real):
+            return self.mirror.is_new(real)
         is_hidden = real.is_relative_to(self._home) and str(real.relative_to(self._home)).startswith(".")
         is_cache = is_hidden or any(map(real.is_relative_to, self._for_new_files))
-        return is_cache and real != self._home and self.mirror.is_new(real)
+        return is_cache and real != self._home and (self.mirror.is_new(real) or real.suffix == ".lock")
 
     def _way_out(self, path: Path, follows: bool) -> Path | None:
         """The link through which `path` first leaves the mirror."""
@@ -136,6 +162,11 @@ class Rules:
                 target = entry.parent / entry.readlink()
                 return self._way_out(target, follows=True) or entry
         return None
+
+
+def _serves_a_database(real: Path) -> bool:
+    """Whether this is one of the two files that SQLite may keep beside a database, even if it only reads that."""
+    return real.name.endswith(("-wal", "-shm")) and real.with_name(real.name[:-4]).is_file()
 
 
 def _resolved(path: Path, follows: bool) -> Path:

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import signal
 import socket
+import sqlite3
 import sys
 import tempfile
 import threading
@@ -24,6 +25,7 @@ from threadpoolctl import threadpool_limits
 
 from tracekit.errors import ReplayError, TracekitError
 from tracekit_flower.confinement import audit, seccomp
+from tracekit_flower.confinement.mirror import MOST_BYTES
 from tracekit_flower.confinement.rules import Action, Rules
 from tracekit_flower.engines import notes, nursery, workers
 from tracekit_flower.engines.briefing import Briefing, brief
@@ -155,13 +157,16 @@ def keep_to(rules: Rules) -> None:
     """In a process of a sandbox, before the app's code runs: do what the kernel does not."""
     if os.environ[_BY] == "python":
         audit.confine(rules)
-    if hasattr(shutil.rmtree, "__wrapped__"):
-        return
-    remove = shutil.rmtree
+    if not hasattr(shutil.rmtree, "__wrapped__"):
+        _hide_links(rules)
+
+
+def _hide_links(rules: Rules) -> None:
+    """`rmtree` refuses a link and SQLite goes around one, so what they are given is brought into the mirror first."""
+    remove, connect = shutil.rmtree, sqlite3.connect
 
     @wraps(remove)
     def remove_mirrored(path: Any, *args: Any, **kwargs: Any) -> None:
-        """`rmtree` refuses a link, so a folder that the mirror only links to is mirrored first."""
         folder = Path(os.fsdecode(path)).absolute()
         is_mirrored = kwargs.get("dir_fd") is None and folder.is_relative_to(rules.mirror.top)
         if is_mirrored and not rules.judge(Action.CHANGE, folder) and folder.is_symlink():  # The user allows it.
@@ -169,7 +174,16 @@ def keep_to(rules: Rules) -> None:
             folder.unlink()
         remove(path, *args, **kwargs)
 
+    @wraps(connect)
+    def connect_mirrored(database: Any, *args: Any, **kwargs: Any) -> Any:
+        file = Path(os.fsdecode(database)).absolute()
+        with suppress(OSError):
+            if not file.exists() or file.stat().st_size <= MOST_BYTES:  # A larger one is data, and only read.
+                rules.bring_in(Action.WRITE, file)
+        return connect(database, *args, **kwargs)
+
     vars(shutil)["rmtree"] = remove_mirrored
+    vars(sqlite3)["connect"] = vars(sqlite3.dbapi2)["connect"] = connect_mirrored
 
 
 def _enter(briefing: Briefing, line: Line) -> None:

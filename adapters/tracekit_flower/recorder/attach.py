@@ -13,7 +13,7 @@ from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
 from tracekit_flower.probe import record_client
 from tracekit_flower.probe.patches import Shared, intercepted, patched
@@ -27,6 +27,7 @@ from tracekit_flower.recorder.watcher import layers, with_argument
 App = TypeVar("App")
 
 
+@public
 def record(app: App, path: PathLike | None = None, **options: Any) -> App:
     """Attach the recorder to one side of a Flower app, and return what to use in its place.
 
@@ -48,7 +49,10 @@ def record(app: App, path: PathLike | None = None, **options: Any) -> App:
                 f"record() was given a path and a {type(app).__name__}. Only the server writes a trace: "
                 "give the path with the ServerApp or the strategy, and call record(app) alone on a client."
             )
-        return record_client(app, **options)
+        try:
+            return record_client(app, **options)
+        except (TypeError, ValueError) as error:  # The client half knows nothing of our errors.
+            raise TracekitError(str(error)) from None
     chosen = Options.given(path, options)
     if isinstance(app, ServerApp):
         return RecordedServerApp(app, chosen)  # type: ignore[return-value]

@@ -11,6 +11,7 @@ from typing import Any
 
 from flwr.clientapp import ClientApp
 
+from tracekit import validate
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, output_path
 from tracekit.planning import available_factors
@@ -44,8 +45,13 @@ class Output:
     @classmethod
     def checked(cls, path: PathLike, force: bool, trace: Trace | PathLike, settings: Settings) -> "Output":
         """Refuses a name that is taken, one of the run's inputs, or a place that cannot be written."""
-        inputs = [it for it in (trace, settings.timing_from, settings.data) if not isinstance(it, Trace | None)]
-        return cls.writable(output_path(path, "replay.h5", force=force, inputs=inputs), force)
+        target = output_path(path, "replay.h5", force=force, inputs=settings.files_read(trace))
+        if target.exists() and _may_be_read(target, settings):
+            raise TracekitError(
+                f"{path} is not a trace, and may be an input of this command, so it is not replaced. "
+                "Choose another name."
+            )
+        return cls.writable(target, force)
 
     @classmethod
     def writable(cls, path: Path, replaced: bool = False) -> "Output":
@@ -56,6 +62,12 @@ class Output:
         except OSError as error:
             raise TracekitError(f"Cannot write {path}: {error.strerror}. Choose another place with -o.") from None
         return cls(path.absolute(), replaced)
+
+
+def _may_be_read(file: Path, settings: Settings) -> bool:
+    """An app may read any file at all, and the built-in workload any in its folder of data."""
+    in_data = settings.data and file.resolve().is_relative_to(Path(settings.data).expanduser().resolve())
+    return bool((settings.app or in_data) and file.stat().st_size and validate(file))
 
 
 @public

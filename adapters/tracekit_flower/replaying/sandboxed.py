@@ -10,7 +10,6 @@ from typing import Any
 from tracekit.errors import ReplayError
 from tracekit.schema import Round, Run
 from tracekit.storage import Writer
-from tracekit.wording import listed
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.confinement.sandbox import UNSEEN, Sandbox
 from tracekit_flower.recorder.ledger import OpenWriter
@@ -33,8 +32,8 @@ def run_sandboxed(sandbox: Sandbox, run: Callable[[OnRound, OpenWriter], Served]
         sandbox.close(gently=True)
     if refusal := rules.refusal(served.stopped_by):
         return replace(served, stopped_by=refusal)
-    if paths := rules.refused(certain=False):
-        log.warning("The app could read but not change %s. If it is meant to, add --allow-write.", listed(paths, 3))
+    if paths := rules.only_read():
+        log.warning("The app could read but not change %s. If it is meant to, add --allow-write.", ", ".join(paths[:3]))
     return served
 
 

@@ -78,3 +78,10 @@ class Settings:
     def allowed_paths(self) -> list[PathLike]:
         given = self.allow_write
         return [given] if isinstance(given, str | os.PathLike) else list(given or ())
+
+    def files_read(self, trace: Trace | PathLike) -> list[PathLike]:
+        """The files that a replay of `trace` is told to read."""
+        configs = [config for config in (self.run_config, self.node_config) if not isinstance(config, Mapping | None)]
+        texts = [text for config in configs for text in ([config] if isinstance(config, str) else config)]
+        files = [file for file in (trace, self.timing_from, self.data) if not isinstance(file, Trace | None)]
+        return [*files, *(text for text in texts if text.endswith(".toml") and "=" not in text)]

@@ -1,8 +1,11 @@
 """A study's folder: its runs, the copies of its traces, and its results."""
 
+import fcntl
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ _RESULTS = ("study.json", "runs.csv", "curves.csv", "report.html", "figures")
 
 
 class Folder:
-    """Nothing is written until `claim`, and nothing that was finished is ever deleted."""
+    """Nothing is written until it is `claimed`, and nothing that was finished is ever deleted."""
 
     def __init__(self, path: PathLike, *, force: bool) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -30,9 +33,16 @@ class Folder:
                 f"{path} holds other things than a study. Name a new folder, or pass --force to write beside them."
             )
 
-    def claim(self) -> None:
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other studies out, since they would take this one's unfinished runs for their own and delete them."""
         (self.path / "runs").mkdir(parents=True, exist_ok=True)
-        (self.path / MARK).touch()
+        with (self.path / MARK).open("a") as mark:
+            try:
+                fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise TracekitError(f"Another study is running in {self.path}. Wait, or name a new folder.") from None
+            yield
 
     def keep(self, trace: Trace, name: str) -> str:
         """Store a copy of an input, and return its path within the folder."""

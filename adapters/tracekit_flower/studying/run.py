@@ -96,32 +96,32 @@ def study(
         check_variation(variation, cells, described[0])
     _announce(described, len(order), len(pairs))
 
-    folder.claim()
-    sources = [folder.keep(fleet, name) for fleet, name in zip(fleets, names, strict=True)]
-    # Flower's runtime takes a whole machine or cluster for one run.
-    together = given.engine == "local" and not given.ray_address
-    crew = Crew(given.workers or usable_cores(), together=together, on_progress=on_progress)
-    runs = Runs(folder, crew, [sources[pair.source] for pair in pairs])
-    runs.add(cells)
-    first = load(runs.first()).curves
-    metric = choose_metric(metric, first, set.intersection(*(set(fleet.curves) for fleet in fleets)))
-    reason = "the settings are compared with each other" if variation else None
-    for fleet, about in zip(fleets, described, strict=True):
-        reason = reason or objection(fleet, about, given, metric, first[metric])
-    if reason and not variation:
-        log.info("The reference is a replay with every factor and a seed of its own, since %s.", reason)
-        runs.add({REFERENCE: [design.cell(every[0], pair, own_seed=True) for pair in pairs]})
-    outcomes = {
-        arm: [
-            outcome(load(path), path.relative_to(folder.path).as_posix(), sources[pair.source], metric)
-            for pair, path in zip(pairs, paths, strict=True)
-        ]
-        for arm, paths in runs.finish().items()
-    }
-    if not reason:
-        recorded = [outcome(fleet, source, source, metric) for fleet, source in zip(fleets, sources, strict=True)]
-        outcomes[REFERENCE], every[0] = [recorded[pair.source] for pair in pairs], Arm(REFERENCE, "Recorded run")
-    return _publish(Analysis(metric, every, outcomes, reason, variation), folder, report=report)
+    with folder.claimed():
+        sources = [folder.keep(fleet, name) for fleet, name in zip(fleets, names, strict=True)]
+        # Flower's runtime takes a whole machine or cluster for one run.
+        together = given.engine == "local" and not given.ray_address
+        crew = Crew(given.workers or usable_cores(), together=together, on_progress=on_progress)
+        runs = Runs(folder, crew, [sources[pair.source] for pair in pairs])
+        runs.add(cells)
+        first = load(runs.first()).curves
+        metric = choose_metric(metric, first, set.intersection(*(set(fleet.curves) for fleet in fleets)))
+        reason = "the settings are compared with each other" if variation else None
+        for fleet, about in zip(fleets, described, strict=True):
+            reason = reason or objection(fleet, about, given, metric, first[metric])
+        if reason and not variation:
+            log.info("The reference is a replay with every factor and a seed of its own, since %s.", reason)
+            runs.add({REFERENCE: [design.cell(every[0], pair, own_seed=True) for pair in pairs]})
+        outcomes = {
+            arm: [
+                outcome(load(path), path.relative_to(folder.path).as_posix(), sources[pair.source], metric)
+                for pair, path in zip(pairs, paths, strict=True)
+            ]
+            for arm, paths in runs.finish().items()
+        }
+        if not reason:
+            recorded = [outcome(fleet, source, source, metric) for fleet, source in zip(fleets, sources, strict=True)]
+            outcomes[REFERENCE], every[0] = [recorded[pair.source] for pair in pairs], Arm(REFERENCE, "Recorded run")
+        return _publish(Analysis(metric, every, outcomes, reason, variation), folder, report=report)
 
 
 def _inputs(traces: Input | Sequence[Input]) -> tuple[list[Trace], list[str]]:

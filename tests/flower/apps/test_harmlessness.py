@@ -53,7 +53,7 @@ def scratch(tmp_path, monkeypatch):
 @pytest.fixture
 def little_room(monkeypatch):
     """A mirror copies small files and at most one of SMALLER's size. BIG ones stay links."""
-    monkeypatch.setattr("tracekit_flower.confinement.mirror._MOST_BYTES", len(BIG) - 1)
+    monkeypatch.setattr("tracekit_flower.confinement.mirror.MOST_BYTES", len(BIG) - 1)
 
 
 def test_what_the_app_writes_lands_in_the_replays_folder_and_nothing_else_changes(
@@ -262,3 +262,15 @@ def test_a_fleet_that_is_too_large_is_refused_before_the_app_is_loaded(tmp_path)
 
     with pytest.raises(TracekitError, match="Lower --scale"):
         replay_app(tmp_path, scale=1e6)
+
+
+@pytest.mark.parametrize("output", ["app/data/points.npz", "app/pyproject.toml", "nodes.toml"])
+def test_force_replaces_nothing_that_the_app_may_read(tmp_path, cli, output):
+    build(tmp_path / "app")
+    save(FLEET, "fleet.h5")
+    (tmp_path / "nodes.toml").write_text("site = 1")
+    before = snapshot(tmp_path)
+
+    refused = cli("replay", "fleet.h5", "--app", "app", "--node-config", "nodes.toml", "-o", output, "--force")
+
+    assert (refused.code, "an input of this command" in refused.err, snapshot(tmp_path)) == (2, True, before)

@@ -36,7 +36,7 @@ UNSEEN = {
     "pyarrow": "import pyarrow; pyarrow.OSFile(path, 'w').close()",
     "thread": "import threading; t = threading.Thread(target=os.system, args=[f': > {path}']); t.start(); t.join()",
 }
-# These leave no file to collect.
+# These leave no changed file.
 ERASING = {
     "remove": "os.remove(path)",
     "rename": "os.rename(path, path + '.old')",
@@ -127,7 +127,7 @@ def test_a_write_by_a_relative_path_lands_in_the_mirror(home, run, code, kernel)
 def test_removing_by_a_relative_path_works_and_leaves_the_original(home, run, code, kernel):
     before = state(home)
 
-    assert run(by_every_route(code), kernel=kernel) == ({}, None, None)
+    assert run(by_every_route(code), kernel=kernel)[1:] == (None, None)
     assert state(home) == before
 
 
@@ -176,20 +176,68 @@ def test_a_file_cannot_be_reached_through_a_new_link_or_its_descriptor(home, run
         assert state(home) == before, code
 
 
-@pytest.mark.parametrize("path", ["many/results.db", "{home}/beside/results.db"])
-def test_a_database_can_be_read_and_a_write_to_it_is_refused_by_name(home, run, path):
-    path = path.format(home=home)
-    with closing(sqlite3.connect(home / "app" / path)) as database:
-        database.executescript("create table scores (x); insert into scores values (1)")
-    before = state(home)
-    reading = "db = sqlite3.connect(path); result = db.execute('select * from scores').fetchall()"
-    writing = "db = sqlite3.connect(path); db.executescript('insert into scores values (2)')"
+READING = "db = sqlite3.connect(path); result = db.execute('select * from scores').fetchall()"
+WRITING = "db = sqlite3.connect(path); db.executescript('insert into scores values (2)'); db.close()"
 
-    assert run(reading, path) == ({}, None, [(1,)])
-    assert f"--allow-write {home / 'app' / path}" in run(writing, path)[1]
-    run(writing, path, kernel=False)
+
+def make_database(path, journal="delete"):
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(f"pragma journal_mode={journal}; create table scores (x); insert into scores values (1)")
+
+
+@pytest.mark.parametrize("path", ["many/results.db", "../results.db", "output/results.db"])
+def test_a_database_at_a_relative_path_is_written_in_the_mirror(home, run, path):
+    make_database(home / "app" / path)
+    before = state(home)
+
+    written, refusal, rows = run(f"{WRITING}; {READING}", path)
+
+    assert (len(written), refusal, rows) == (1, None, [(1,), (2,)])
     assert state(home) == before
-    assert run(f"{writing}; {reading}", path, [home / "app" / path])[1:] == (None, [(1,), (2,)])
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_database_elsewhere_can_be_read_and_a_write_to_it_is_refused_by_name(home, run, journal):
+    make_database(path := home / "beside/results.db", journal)
+    before = path.read_bytes()
+
+    assert [run(READING, path), run(READING, path)] == 2 * [({}, None, [(1,)])]
+    assert f"--allow-write {path}" in run(WRITING, path)[1]
+    assert run(WRITING, path, kernel=False)[1]
+    assert path.read_bytes() == before
+
+
+def test_allowing_a_database_allows_its_journal(home, run):
+    make_database(path := home / "beside/results.db")
+
+    assert run(f"{WRITING}; {READING}", path, [path])[1:] == (None, [(1,), (2,)])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os.replace(tempfile.mkstemp(dir=path)[1], path + '/file')",
+        "os.makedirs(f'{path}/{os.getpid()}')",
+        "shutil.rmtree(path); os.makedirs(path)",
+        "os.system(f'true > {path}/file; true > {path}/../disk/file')",
+    ],
+)
+def test_the_flags_that_a_refusal_offers_are_enough(home, run, code):
+    offered = run(code, home / "beside")[1].split("--allow-write ")[1:]
+
+    assert run(code, home / "beside", [Path(place.strip()) for place in offered])[1:] == (None, None)
+
+
+def test_files_that_are_renamed_or_copied_as_links_are_results(run):
+    written, _, _ = run("os.system('cp -r many copy'); os.rename('../beside/file', '../beside/previous')")
+
+    assert written == {"copy/file": b"old", "outside/beside/previous": b"old"}
+
+
+def test_a_lock_that_an_earlier_download_left_can_be_taken_again(home, run):
+    (lock := home / ".cache/mine/weights.lock").touch()
+
+    assert run("open(path, 'w')", lock) == ({}, None, None)
 
 
 @pytest.mark.parametrize("allowed", ["beside/file", "beside", "."])

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from flwr.clientapp import ClientApp
 
 import tracekit
+import tracekit_flower
 from tests.fleets import CLIENTS, QUICK, fleet, holdings, participants
 from tracekit import Trace, TracekitError
 from tracekit.errors import ReplayError
@@ -207,6 +209,14 @@ def test_a_file_that_takes_the_outputs_name_during_the_start_is_kept(tmp_path):
         (lambda: replay("missing.h5"), "missing.h5"),
         (lambda: replay(EVENTFUL, "/dev/null/out.h5"), "Cannot write /dev/null/out.h5"),
         (lambda: deploy(EVENTFUL, app="my-app"), "no argument 'app'"),
+        (lambda: tracekit_flower.record(3), "Cannot record 3"),
+        (lambda: tracekit_flower.record(ClientApp(), labels="all"), "labels"),
+        (lambda: tracekit_flower.assignment(None), "takes the Context"),
+        (lambda: tracekit.plan(EVENTFUL).assignment(99, 1), "position can be at most"),
+        (lambda: tracekit.plan(EVENTFUL).turns(1, "training"), "not 'training'"),
+        (lambda: tracekit.load(3), "path must be"),
+        (lambda: tracekit.save(EVENTFUL, "/dev/null/out.h5"), "Not a directory"),
+        (lambda: tracekit.report(EVENTFUL, figure="plots"), "Did you mean 'figures'"),
     ],
 )
 def test_a_wrong_call_is_a_tracekit_error(call, message):

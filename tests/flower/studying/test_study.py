@@ -342,3 +342,11 @@ def test_a_change_to_data_that_no_config_names_gives_runs_another_key(tmp_path):
         keys.append(workload_key(settings, prepare(building.FLEET, settings)))
 
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_folder_in_which_a_study_is_running_is_refused(recorded, tmp_path):
+    def start_another(progress):
+        study(recorded, tmp_path / "study", arms="blind")
+
+    with pytest.raises(TracekitError, match="Another study is running"):
+        study(recorded, tmp_path / "study", arms="blind", on_progress=start_another)
