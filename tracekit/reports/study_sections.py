@@ -75,8 +75,8 @@ def _ranking(study: StudyFile, scale: float, mse: str) -> list[Block]:
         for factor, effect in effects.items()
     ]
     caption = (
-        f"How much the MSE of {study.metric} to the reference grows when one factor is left out, with 95% intervals "
-        f"from {counted(min(effect.pairs for effect in effects.values()), 'pair')} of runs. "
+        f"How much the MSE of {study.metric} to the reference grows when one factor is left out, over "
+        f"{counted(min(effect.pairs for effect in effects.values()), 'pair')} of runs, with 95% intervals. "
         f"{describe_scope(len(study.traces))} The ranking: {', '.join(effects)}."
     )
     return [Plot("ranking", interval_figure(estimates, f"growth of the {mse} without the factor"), caption)]

@@ -41,6 +41,8 @@ class ClientMaker:
 
     project: Project
     rules: Rules
+    """Rehearsals run in the mirror of these."""
+    mirror: Mirror
     configs: Configs
     survey: Survey
     seed: int
@@ -64,9 +66,13 @@ class _ClusterClient:
     """In that sandbox."""
 
     def __init__(self, maker: ClientMaker) -> None:
-        mirror = maker.rules.mirror
-        if not mirror.is_here():
-            maker = replace(maker, rules=Rules(Mirror(engines.shipped(maker.project.folder), mirror.allowed)))
+        if not maker.mirror.is_here():
+            folder, allowed = engines.shipped(maker.project.folder), maker.mirror.allowed
+            outer = Mirror(folder, allowed)
+            rehearsals_write = maker.mirror.top != maker.rules.mirror.top
+            mirror = Mirror(folder, allowed, within=outer.temporary) if rehearsals_write else outer
+            maker = replace(maker, rules=Rules(outer), mirror=mirror)
+        self._maker = maker  # A mirror lasts as long as its owner.
         self._sandbox = sandbox.Sandbox(maker.rules, maker.project.slow_imports)
         self._sandbox.call(partial(self._take_on, maker))
 
@@ -93,7 +99,7 @@ class _ClusterClient:
 class _Client:
     def __init__(self, maker: ClientMaker) -> None:
         self.maker = maker
-        self._mirror = maker.rules.mirror
+        self._mirror = maker.mirror
         self._session = Session(maker.project, self._mirror)
         self._shelf: _Shelf | None = None
         self._call: _Call | None = None
@@ -148,7 +154,8 @@ class _Client:
         maker, where = self.maker, place(self.maker.configs.additions(client))
         if self._shelf is None or self._shelf.place != where:
             self._shelf = None  # One place's data at a time.
-            self._shelf = _Shelf(maker, where, Rehearsal(Session(maker.project, self._mirror), maker.configs, client))
+            session = Session(maker.project, maker.rules.mirror)
+            self._shelf = _Shelf(maker, where, Rehearsal(session, maker.configs, client))
         return self._shelf
 
 

@@ -109,6 +109,11 @@ class AppWorkload:
             )
         return survey
 
+    @cached_property
+    def _mirror(self) -> Mirror:
+        """Where the replay runs. Rehearsals stay in the rules' mirror, so that they are no turn of a client's state."""
+        return self.rules.mirror.clean()
+
     def describe(self) -> dict[str, Any]:
         config = settings(self._configs.common(), ())
         return {"workload": self._project.name, "model_seed": self._model_seed, "config": config}
@@ -147,7 +152,9 @@ class AppWorkload:
         totals = dict(zip(PHASES, plan.class_totals(), strict=True))
         mu = self._choice.proximal_mu if self._choice else None
         configs = replace(self._configs, rounds=plan.rounds)
-        return ClientMaker(self._project, self.rules, configs, survey, plan.seed, self._model_seed, totals, mu)
+        return ClientMaker(
+            self._project, self.rules, self._mirror, configs, survey, plan.seed, self._model_seed, totals, mu
+        )
 
     def sandbox(self) -> Sandbox:
         """The process in which to `serve`."""
@@ -155,7 +162,7 @@ class AppWorkload:
 
     def serve(self, grid: Grid, plan: Plan) -> None:
         config = replace(self._configs, rounds=plan.rounds).run_config()
-        session = Session(self._project, self.rules.mirror)
+        session = Session(self._project, self._mirror)
         in_loop = run_server(session, grid, config, plan.rounds, self._model_seed, self._choice)
         if not in_loop and self.rounds is None:
             log.warning(
@@ -179,7 +186,7 @@ class AppWorkload:
 
     def collect(self, folder: Path) -> None:
         """Move what the app wrote to `folder`, or to a numbered one if that is taken, and delete the rest."""
-        mirror = self.rules.mirror
+        mirror = self._mirror
         try:
             if written := mirror.written():
                 folder = claim_folder(folder)
@@ -187,7 +194,9 @@ class AppWorkload:
                 log.info("The app wrote %s, now in %s.", counted(len(written), "file"), folder)
         except OSError as error:
             mirror.keep()
+            self.rules.mirror.keep()
             raise ReplayError(
                 f"Cannot move the app's files to {folder}: {error.strerror}. They are still in {mirror.folder}."
             ) from error
         mirror.remove()
+        self.rules.mirror.remove()

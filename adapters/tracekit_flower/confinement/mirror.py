@@ -21,6 +21,7 @@ PREFIX = "tracekit-app-"
 _MOST_FILES, MOST_BYTES = 1000, 512 << 20
 MOST_ENTRIES = 20_000
 """A folder outside the app's is mirrored when something in it is written, unless it holds more than this."""
+_LEAST_DOWNLOAD = 1 << 20
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 
 
@@ -91,6 +92,26 @@ class Mirror:
         """The files that are new or changed, and the links to outside files that the app has renamed or copied."""
         return [file for file in files_of(self._root) if self._was_written(file)]
 
+    def clean(self) -> "Mirror":
+        """This mirror if nothing was written to it, or else a new one inside it that has only its downloads.
+
+        Those are the new folders and files of a megabyte or more, which several clients had better not fetch at once.
+        """
+        written = self.written()
+        if not written:
+            return self
+        fresh = Mirror(self.app, self.allowed, within=self.temporary)
+        additions: dict[Path, list[Path]] = {}
+        for name in (file.relative_to(self._root) for file in written):
+            new = [part for part in (name, *name.parents) if not os.path.lexists(fresh._root / part)]
+            if new:
+                additions.setdefault(new[-1], []).append(name)
+        for names in additions.values():
+            if sum((self._root / name).stat().st_size for name in names) >= _LEAST_DOWNLOAD:
+                for name in names:
+                    fresh._add(name, self._root / name)
+        return fresh
+
     def collect(self, files: Iterable[Path], output: Path) -> None:
         """Move written `files` to `output`, without replacing anything there."""
         room = MOST_BYTES
@@ -115,6 +136,14 @@ class Mirror:
         if self._remove and self._cleaner:
             self._remove.detach()
             self._cleaner.close()
+
+    def _add(self, name: Path, file: Path) -> None:
+        """Give `file` a second name here. Its folders must be ours, and no links to the user's."""
+        for folder in (self._root / parent for parent in reversed(name.parents)):
+            if folder.is_symlink() and not folder.resolve().is_relative_to(self.top) and not self.take_over(folder):
+                return
+            folder.mkdir(exist_ok=True)
+        os.link(file, self._root / name, follow_symlinks=False)
 
     def _was_written(self, file: Path) -> bool:
         original = Path(self.app.anchor, file.relative_to(self._root))

@@ -274,3 +274,26 @@ def test_force_replaces_nothing_that_the_app_may_read(tmp_path, cli, output):
     refused = cli("replay", "fleet.h5", "--app", "app", "--node-config", "nodes.toml", "-o", output, "--force")
 
     assert (refused.code, "an input of this command" in refused.err, snapshot(tmp_path)) == (2, True, before)
+
+
+COUNTING = """
+    Path("state").mkdir(exist_ok=True)
+    turns = Path(f"state/{context.node_config['partition-id']}")
+    turns.write_text(str(int(turns.read_text()) + 1) if turns.exists() else "1")
+    if not Path("../downloads/set/part").exists():
+        Path("../downloads/set").mkdir()
+        Path("../downloads/set/part").write_bytes(bytes(1 << 20))
+        Path("../downloads/set/by").write_text(str(context.node_config["num-partitions"]))
+    loader, _ ="""
+
+
+def test_a_rehearsal_is_no_turn_of_a_client_that_keeps_state_in_files_but_its_download_is_kept(tmp_path):
+    build(tmp_path / "app", client=edited(CLIENT, "\n    loader, _ =", COUNTING))
+    (tmp_path / "downloads").mkdir()
+
+    result, files = replay_app(tmp_path, workers=2)
+
+    assert_exact(result, files)
+    assert [(files / "state" / name).read_text() for name in "012"] == ["2", "2", "2"]
+    assert (files / "outside/downloads/set/by").read_text() == "1"  # The rehearsal, as the only partition.
+    assert not list((tmp_path / "downloads").iterdir())
