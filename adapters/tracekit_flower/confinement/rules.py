@@ -6,6 +6,7 @@ import os
 import shlex
 import stat
 import tempfile
+from collections.abc import Iterable
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +14,18 @@ from typing import NamedTuple
 from tracekit.errors import ReplayError
 from tracekit_flower.confinement.mirror import Mirror
 
-# The folders that libraries download into and look after themselves, and the variables that move them.
-_CACHES = (".keras", ".nv", ".torch", ".triton", "nltk_data", "scikit_learn_data", "tensorflow_datasets")
-_CACHES_IN_XDG = ("huggingface", "kagglehub", "matplotlib", "torch", "torch_extensions")
+# The folders that libraries look after themselves, rewriting what is there: in the home, in its cache, or by variable.
+_CACHES = (".nv", ".triton")
+_CACHES_IN_XDG = ("huggingface", "matplotlib", "torch", "torch_extensions")
 _CACHE_VARIABLES = (
-    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE", "TORCH_HOME", "KERAS_HOME", "MPLCONFIGDIR"),
-    *("NLTK_DATA", "SCIKIT_LEARN_DATA", "TFDS_DATA_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+    *("$HF_HOME/hub", "$HF_HOME/datasets", "$HF_HOME/modules", "$HF_HOME/xet", "$TORCH_HOME/hub"),
+    *("$HF_HUB_CACHE", "$HF_DATASETS_CACHE", "$HF_XET_CACHE", "$TORCHINDUCTOR_CACHE_DIR", "$TRITON_CACHE_DIR"),
+)
+# Those that take downloads, and may hold the user's own files too.
+_DOWNLOADS = ("nltk_data", "scikit_learn_data", "tensorflow_datasets", "Library/Caches")
+_DOWNLOAD_VARIABLES = (
+    *("$HF_HOME", "$TORCH_HOME", "$KERAS_HOME", "$FLWR_HOME", "$MPLCONFIGDIR"),
+    *("$NLTK_DATA", "$SCIKIT_LEARN_DATA", "$TFDS_DATA_DIR"),
 )
 
 
@@ -73,13 +80,13 @@ class Rules:
         xdg = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
         caches = [home / name for name in _CACHES] + [xdg / name for name in _CACHES_IN_XDG]
         caches += [*temporary.glob("torchinductor_*"), Path(os.environ.get("RAY_TMPDIR", temporary), "ray")]
-        caches += [Path(os.environ[name]).expanduser() for name in _CACHE_VARIABLES if os.environ.get(name)]
+        caches += _named_by(_CACHE_VARIABLES)
         caches = [cache.resolve() for cache in caches]
         # A variable may name a folder that also holds the user's own files.
         self._home = home.resolve()
         own = (mirror.app, self._home, Path.cwd())
         self._caches = [cache for cache in caches if not any(folder.is_relative_to(cache) for folder in own)]
-        others = (xdg, home / "Library/Caches", Path(os.environ.get("FLWR_HOME", xdg)), Path("/dev/shm"))
+        others = [xdg, Path("/dev/shm"), *(home / name for name in _DOWNLOADS), *_named_by(_DOWNLOAD_VARIABLES)]
         self._for_new_files = [*caches, *(folder.resolve() for folder in others)]
 
     def judge(self, action: Action, path: Path) -> int:
@@ -162,6 +169,12 @@ class Rules:
                 target = entry.parent / entry.readlink()
                 return self._way_out(target, follows=True) or entry
         return None
+
+
+def _named_by(variables: Iterable[str]) -> list[Path]:
+    """The folders of those variables that are set."""
+    parts = (variable.removeprefix("$").partition("/") for variable in variables)
+    return [Path(os.environ[name], below).expanduser() for name, _, below in parts if os.environ.get(name)]
 
 
 def _serves_a_database(real: Path) -> bool:

@@ -263,7 +263,8 @@ def test_downloads_go_into_the_usual_caches(home, run, cache, kernel):
 
 
 def test_the_users_own_files_are_safe_in_a_cache_too(home, run, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(home))
+    monkeypatch.setenv("HF_HUB_CACHE", str(home))
+    monkeypatch.setenv("HF_HOME", str(home / "beside"))
     before = state(home)
 
     assert all(run(SEEN["open"], home / path)[1] for path in (".cache/mine/file", "beside/file"))
