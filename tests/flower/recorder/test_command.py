@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -158,7 +159,7 @@ def test_ctrl_c_ends_a_simulation_and_keeps_its_rounds(tmp_path, environment):
     wait_until(lambda: "[ROUND 3/" in (tmp_path / "log").read_text() or process.poll() is not None)
     process.send_signal(signal.SIGINT)
     code, _, log = finish(process, tmp_path)
-    assert code not in (0, None) and "The finished rounds are in" in log
+    assert code not in (0, None) and re.search(r"trace.h5 holds \d+ round", log)
     trace = load(tmp_path / "trace.h5")
     assert len(trace.rounds) >= 2 and trace.run.finished is False
     assert not list(tmp_path.glob("*.journal"))
