@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .options import Policy
+from .profiles import Inferred
 
 _KEYWORDS = {
     "train": {"batch_size": "batch_size", "epochs": "epochs", "volume": "volume", "label_counts": "labels"},
@@ -32,6 +33,15 @@ def what_is_sent(phase: str, report: Mapping[str, Any], policy: Policy, protecti
     return (
         f"{text} It sends nothing about labels (the app uses {protection}). To send them anyway, pass "
         '`labels="exact"` to the client\'s record(), or `--labels exact` to `tracekit record`.'
+    )
+
+
+def what_is_counted(phase: str, declared: Mapping[str, Any], inferred: Inferred) -> str | None:
+    if inferred.label_column is None or ("label_counts" if phase == "train" else "eval_label_counts") in declared:
+        return None
+    return (
+        f"The {_ACTIVITY[phase]} labels are counted from {inferred.label_column} of each batch. "
+        "If they are elsewhere, set tracekit-label-key in the node config."
     )
 
 

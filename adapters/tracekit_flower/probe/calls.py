@@ -134,8 +134,11 @@ class Call:
     def _policy(self) -> Policy:
         return options.resolve(self.layers, self.context.node_config, self._protection() is not None)
 
+    def _declared(self) -> dict[str, Any]:
+        return {**self.standing, **self.memory.declared}
+
     def _profile(self, inferred: Inferred, policy: Policy) -> dict[str, Any]:
-        profile = assemble(self.phase, {**self.standing, **self.memory.declared}, inferred)
+        profile = assemble(self.phase, self._declared(), inferred)
         for name in LABEL_FIELDS:
             if name in profile or name.startswith("eval_") == (self.phase == "evaluate"):
                 privacy.release(profile, name, policy, self.memory.noised)
@@ -147,6 +150,8 @@ class Call:
             (announcements.what_is_unknown(self.phase, report["profile"], inferred.why_no_labels), logging.INFO)
         )
         lines.append((announcements.what_is_sent(self.phase, report, policy, self._protection()), logging.INFO))
+        if policy.labels != "none":
+            lines.append((announcements.what_is_counted(self.phase, self._declared(), inferred), logging.INFO))
         for text, level in lines:
             if text and text not in self.memory.said:
                 self.memory.said.append(text)

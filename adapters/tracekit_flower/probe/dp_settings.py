@@ -10,19 +10,25 @@ from typing import Any
 from flwr.app import ArrayRecord
 
 # These patterns are matched against a name's words, in lower case with single spaces between them.
+_NOISE = r"(laplac(e|ian)|gauss(ian)?|skellam)"
 _METHOD = (
     r"\b(use|enable|with|local|central)?(l|c|r|zc|g)?dp(sgd|adam|ftrl|fed\w*)?\b(?! (size|degree|rank|world|shard))"
     r"|\bdiff(erential(ly)?)? ?priv|\bopacus"
+    rf"|({_NOISE}|exponential|geometric) ?mech|\brandomi[sz]ed response"
 )
 _CERTAIN = re.compile(
     rf"{_METHOD}|privacy|\baccountant|noise ?mult|\btarget ?(eps|delta)|\bdp(eps|noise|sigma|delta|clip)"
     r"|\bl2 norm clip|\bper (sample|example) .*(clip|norm)|(?<!grad )(?<!gradient )\bclipping norm"
+    r"|\bprivate( training| mode)?$"
 )
 # Other fields use these words too. Such a name counts unless another of its words, or its value, rules it out.
 _DOUBTFUL = {
     "epsilon": re.compile(r"\beps\b|epsilon|ε"),
     "delta": re.compile(r"(^|config )delta$"),
-    "noise": re.compile(r"\bnois(e|y|ing)|\bsigmas?\b|\N{GREEK SMALL LETTER SIGMA}"),
+    "noise": re.compile(
+        r"\bnois(e|y|ing)|\bsigmas?\b|\N{GREEK SMALL LETTER SIGMA}"
+        rf"|{_NOISE} (scale|std\w*|var\w*|b$)|\b(use|add) {_NOISE}$"
+    ),
     "sensitivity": re.compile(r"(^|config |l1 |l2 )sensitivity$"),
 }
 _OTHER_USES = {
@@ -52,9 +58,13 @@ def dp_setting(settings: Mapping[Any, Any], table: str = "") -> str | None:
             found = dp_setting(value, f"{name}.")
             if found:
                 return found
-        elif _counts(_kind(name), value) or (isinstance(value, str) and names_dp(value)):
+        elif _counts(_kind(name), value) or (isinstance(value, str) and _chooses_dp(name, value)):
             return name
     return None
+
+
+def _chooses_dp(name: str, value: str) -> bool:
+    return names_dp(value) or ("mechanism" in name.lower() and names_dp(f"{value} mechanism"))
 
 
 def names_dp(text: str) -> bool:

@@ -16,6 +16,8 @@ class Inferred:
     values: dict[str, Any] = field(default_factory=dict)
     partial: set[str] = field(default_factory=set)
     steps: int | None = None
+    label_column: str | None = None
+    """Where in a batch the labels were counted, in words."""
     why_no_labels: str | None = None
 
 

@@ -84,8 +84,17 @@ def _complain(status: Status | None, followed: Followed) -> NoReturn:
         )
     if status.failure:
         raise ReplayError(f"{_what_is_left(status, followed)} Put that right, or choose another path with -o.")
-    what = "No client trained" if status.finished else "The run did not finish"
-    raise ReplayError(f"{what}. Flower's output says why. {_what_is_left(status, followed)}")
+    what = _why_untrained(status) if status.finished else "The run did not finish. Flower's output says why."
+    raise ReplayError(f"{what} {_what_is_left(status, followed)}")
+
+
+def _why_untrained(status: Status) -> str:
+    with suppress(TracekitError, OSError):
+        if status.local:
+            if load(status.path).client_round_table.text("phase").equals("train").any():
+                return "No client trained. Flower's output says why."
+            return "No client trained, as the server asked none to. Check its number of rounds and its strategy."
+    return "No client trained. If the server asked any to, Flower's output says why."
 
 
 def _what_is_left(status: Status, followed: Followed) -> str:

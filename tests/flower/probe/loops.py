@@ -60,6 +60,10 @@ def score(batches, loss=classify, outputs=5):
         loss(model, batch)
 
 
+def accuracy(position=1):
+    return lambda model, batch: (model(batch[0]).argmax(1) == batch[position]).sum()
+
+
 def observed(work, **options):
     """The report on `work`, once it is clear that recording changed neither its model nor the random state."""
     outcomes = []

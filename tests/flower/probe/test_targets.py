@@ -6,9 +6,22 @@ import torch
 from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
-from tests.flower.probe.loops import COUNTS, Stream, X, Y, classify, counts_of, fit, loader, look_at, observed, score
+from tests.flower.probe.loops import (
+    COUNTS,
+    Stream,
+    X,
+    Y,
+    accuracy,
+    classify,
+    counts_of,
+    fit,
+    loader,
+    look_at,
+    observed,
+    score,
+)
 from tests.flower.probe.nodes import node_of
 
 BINARY = (Y == 0).float()[:, None]
@@ -39,6 +52,10 @@ def proximal(model, batch):
     return classify(model, batch) + sum((weights - 1).pow(2).sum() for weights in model.parameters())
 
 
+def attending(model, batch):
+    return cross_entropy(model(batch[0])[:, :2].softmax(1).mul(batch[1]) @ torch.ones(2, 5), batch[2])
+
+
 def flattened(samples):
     inputs, tokens = default_collate(samples)
     return inputs, tokens.flatten()
@@ -57,6 +74,8 @@ def flattened(samples):
         (loader(TensorDataset(X, Y.float())), lambda model, batch: classify(model, (batch[0], batch[1].long()))),
         (loader(TensorDataset(X, Y[:, None])), lambda model, batch: classify(model, (batch[0], batch[1][:, 0]))),
         (loader(), proximal),
+        (loader(TensorDataset(X, Y, INDEX), 5), proximal),
+        (loader(TensorDataset(X, torch.ones(50, 2), Y)), attending),
         (loader(rows(x=X, label=LENGTHS, digit=Y)), by("x", "digit")),
         (loader(rows(x=X, label=Y, site=LENGTHS)), both(by("x", "site"), by("x", "label"))),
         (loader(rows(x=X, name=[f"class {y}" for y in Y], number=Y)), by("x", "number")),
@@ -73,6 +92,8 @@ def flattened(samples):
         "floats",
         "a column",
         "FedProx",
+        "FedProx beside an index",
+        "masked attention",
         "beside a column that is only called so",
         "beside a second task",
         "beside their names",
@@ -95,6 +116,11 @@ def in_pieces(scores, y):
     return sum(functional.cross_entropy(*piece) for piece in zip(scores.split(3), y.split(3), strict=True))
 
 
+def distilled(scores, y):
+    teacher = scores.detach().roll(1, 1).softmax(1)
+    return cross_entropy(scores, y) + functional.kl_div(scores.log_softmax(1), teacher, reduction="batchmean")
+
+
 LOSSES = {
     "an imported function": cross_entropy,
     "smoothed and weighted": lambda s, y: cross_entropy(s, y, torch.arange(1.0, 6), label_smoothing=0.1),
@@ -114,6 +140,10 @@ LOSSES = {
     "indexed": lambda s, y: -s.log_softmax(1)[torch.arange(len(y)), y].mean(),
     "normalized": lambda s, y: (s.logsumexp(1) - s.gather(1, y[:, None])[:, 0]).mean(),
     "multiplied": lambda s, y: -(one_hot(y) * (0.3 * s).log_softmax(1) + 0.3 * s.log_softmax(1)).sum(1).mean(),
+    "an integer one-hot": lambda s, y: -(functional.one_hot(y, 5) * s.log_softmax(1)).sum(1).mean(),
+    "beside distillation": distilled,
+    "beside their distance": lambda s, y: cross_entropy(s, y) + functional.mse_loss(s[:, 0], y.float()),
+    "beside prototypes": lambda s, y: cross_entropy(s, y) + functional.mse_loss(s, torch.eye(5)[y]),
     "divergence": lambda s, y: functional.kl_div(s.log_softmax(1), 0.9 * one_hot(y) + 0.02, reduction="batchmean"),
 }
 
@@ -144,6 +174,17 @@ def test_a_checkpointed_hand_made_loss_is_not_computed_again_to_be_read():
     assert len(calls) == 2 * 2 * 7
 
 
+def focal_by_choice(scores, y):
+    p = scores.sigmoid()
+    right = torch.where(y == 1, p, 1 - p)
+    return -((1 - right) ** 2 * right.log()).mean()
+
+
+def focal_by_branch(scores, y):
+    p = scores.sigmoid()
+    return torch.where(y == 1, -((1 - p) ** 2) * p.log(), -(p**2) * (1 - p).log()).mean()
+
+
 @pytest.mark.parametrize(
     "loss",
     [
@@ -152,8 +193,11 @@ def test_a_checkpointed_hand_made_loss_is_not_computed_again_to_be_read():
         lambda s, y: functional.soft_margin_loss(s, 2 * y - 1),
         lambda s, y: -(y * (s.sigmoid() + 1e-7).log() + (1 - y) * (1 - s.sigmoid()).log()).mean(),
         lambda s, y: (1 - (2 * y - 1) * s).clamp(min=0).mean(),
+        focal_by_choice,
+        focal_by_branch,
+        lambda s, y: functional.binary_cross_entropy_with_logits(s, 0.7 * y + 0.3 * y.flip(0)),
     ],
-    ids=["probabilities", "smoothed", "soft margin", "hand-made", "hinge"],
+    ids=["probabilities", "smoothed", "soft margin", "hand-made", "hinge", "where", "where, late", "mixup"],
 )
 def test_the_target_of_any_binary_loss_is_counted(loss):
     batches = loader(TensorDataset(X, LATE_FLAG, (Y == 4).float()[:, None]))
@@ -167,12 +211,27 @@ def test_samples_that_are_marked_as_unlabelled_may_be_kept_from_the_loss():
     def loss(model, batch):
         return classify(model, [part[batch[1] >= 0] for part in batch])
 
-    assert observed(lambda: fit(loader(TensorDataset(X, labels)), loss=loss))["label_counts"] == counts_of(labels)
+    profile = observed(lambda: fit(loader(TensorDataset(X, labels)), loss=loss))
+    assert profile["label_counts"] == counts_of(labels[labels >= 0])
 
 
-def trained_and_evaluated(batches, loss, held_out=None, outputs=5):
-    """The label counts of a training, and of an evaluation that computes no loss."""
-    work = iter([lambda: fit(batches, loss=loss, outputs=outputs), lambda: look_at(held_out or batches)])
+@pytest.mark.parametrize("mark", [-100, -1, 255])
+def test_the_index_that_a_loss_ignores_is_no_class(mark):
+    labels = torch.where(INDEX % 3 == 0, mark, Y)
+    batches, counts = loader(TensorDataset(X, labels)), counts_of(labels[labels != mark])
+
+    def loss(model, batch):
+        return cross_entropy(model(batch[0]), batch[1], ignore_index=mark)
+
+    profile = observed(lambda: fit(batches, loss=loss))
+    assert (profile["volume"], profile["origins"]["label_counts"]) == (50, "partial")
+    for evaluation in (loss, accuracy()):
+        assert trained_and_evaluated(batches, loss, evaluation=evaluation) == (counts, counts)
+
+
+def trained_and_evaluated(batches, loss, held_out=None, evaluation=lambda model, batch: None):
+    """The label counts of a training, and of an evaluation that by default only fetches its batches."""
+    work = iter([lambda: fit(batches, loss=loss), lambda: score(held_out or batches, evaluation)])
     node = node_of(lambda: next(work)())
     return node.profile("train").get("label_counts"), node.profile("evaluate").get("eval_label_counts")
 
@@ -181,7 +240,7 @@ def trained_and_evaluated(batches, loss, held_out=None, outputs=5):
 def test_a_client_with_one_class_has_it_counted_and_not_a_flag_that_agrees_in_training(label):
     alike = torch.full((50,), label)
     batches, held_out = loader(TensorDataset(X, alike, alike)), loader(TensorDataset(X, LATE_FLAG, Y))
-    assert trained_and_evaluated(batches, by(0, 2), held_out) == ({str(label): 50}, COUNTS)
+    assert trained_and_evaluated(batches, by(0, 2), held_out, accuracy(2)) == ({str(label): 50}, COUNTS)
 
 
 def test_one_sample_of_each_class_in_order_is_not_taken_for_indices():
@@ -274,6 +333,15 @@ def weighted(model, batch):
     return -(batch[2] * (batch[1] * model(batch[0]).log_softmax(1)).sum(1)).mean()
 
 
+def widened(classes):
+    return lambda model, batch: cross_entropy(model(batch[0]) @ torch.ones(5, classes), batch[1])
+
+
+def weighted_by_choice(model, batch):
+    loss = -model(batch[0])[:, 0].sigmoid().log()
+    return torch.where(batch[1] == 1, 2 * loss, loss).mean()
+
+
 def patients(numbers):
     return [f"MRN-{number}" for number in numbers]
 
@@ -317,6 +385,9 @@ NOT_CLASSES = {
     "stages behind a binary target": (loader(), lambda model, batch: classify(model, (batch[0], batch[1].clamp(0, 1)))),
     "a flag under MSE": (loader(TensorDataset(X, LATE_FLAG)), regress(functional.mse_loss)),
     "actions": (loader(), lambda model, batch: model(batch[0]).gather(1, batch[1][:, None]).square().mean()),
+    "indices that a loss tells apart": (loader(TensorDataset(X, INDEX), shuffle=True), widened(50)),
+    "a share of a large set's indices": (loader(TensorDataset(X, 37 * INDEX)), widened(2000)),
+    "a flag that weighs by choice": (loader(TensorDataset(X, INDEX % 2)), weighted_by_choice),
     "sample numbers": (loader(TensorDataset(X, torch.arange(50))), unsupervised),
     "file names": (loader([(x, f"/data/{number % 4}.png") for number, x in enumerate(X)]), unsupervised),
 }
@@ -375,13 +446,176 @@ def test_ambiguous_labels_stay_unknown_until_the_label_key_names_them(batches, l
 def test_a_label_key_that_the_batches_lack_is_named_beside_the_keys_they_have(caplog):
     caplog.set_level(logging.INFO, "tracekit")
     assert "label_counts" not in observed(lambda: fit(loader(rows(x=X, y=Y)), loss=by("x", "y")), label_key="lable")
-    assert "['x', 'y'] is 'lable'" in caplog.text
+    assert "key 'x', key 'y', but no key 'lable'" in caplog.text
 
 
 def test_the_label_key_vouches_for_classes_under_a_regression_loss_but_never_for_fractions():
     loss = regress(functional.mse_loss)
     assert observed(lambda: fit(loader(), loss=loss), label_key=1)["label_counts"] == COUNTS
     assert "label_counts" not in observed(lambda: fit(loader(TensorDataset(X, X[:, 0])), loss=loss), label_key=1)
+
+
+def by_table(classes):
+    def targets(column):
+        return torch.tensor([classes.index(value) for value in column])
+
+    return (
+        lambda model, batch: cross_entropy(model(batch[0]), targets(batch[1])),
+        lambda model, batch: model(batch[0]).argmax(1) == targets(batch[1]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("classes", "names"),
+    [
+        (["MRN-7", "MRN-8"], "01"),
+        ([880000, 880001], "01"),
+        ([71, 34], "01"),
+        ([3, 7], "37"),
+        ([-1, 1], ["-1", "1"]),
+        (["cat", "dog"], ["cat", "dog"]),
+    ],
+)
+def test_a_mapped_column_keeps_its_own_values_only_if_they_are_plainly_classes(classes, names):
+    batches, held_out = (loader(zipped(X, [classes[0]] * first + [classes[1]] * (50 - first))) for first in (30, 9))
+    counts = dict(zip(names, (30, 20), strict=True)), dict(zip(names, (9, 41), strict=True))
+    loss, compare = by_table(classes)
+    assert trained_and_evaluated(batches, loss, held_out, loss) == counts
+    assert trained_and_evaluated(batches, loss, held_out, compare) == counts
+
+
+class Scans:
+    def __init__(self, *columns):
+        self.samples = zipped(*columns)
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.samples[index]
+
+
+@pytest.mark.parametrize("column", [LATE_FLAG, LENGTHS])
+def test_a_position_alone_is_no_evidence_in_an_evaluation(column):
+    assert trained_and_evaluated(loader(), classify, loader(TensorDataset(X, column))) == (COUNTS, None)
+    swapped = loader(TensorDataset(X, Y, column)), classify, loader(TensorDataset(X, column, Y)), accuracy(2)
+    assert trained_and_evaluated(*swapped) == (COUNTS, None)
+    picking = loader(), classify, loader(TensorDataset(X, column)), lambda model, batch: batch[0][batch[1] == 1]
+    assert trained_and_evaluated(*picking) == (COUNTS, None)
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "loss"),
+    [
+        (rows(x=X, digit=Y), rows(x=X[20:], digit=Y[20:]), by("x", "digit")),
+        (Scans(X, Y), Scans(X[20:], Y[20:]), classify),
+        (Subset(TensorDataset(X, Y), range(30)), Subset(TensorDataset(X, Y), range(20, 50)), classify),
+    ],
+    ids=["a key", "the app's own class", "splits of one data set"],
+)
+def test_an_evaluation_needs_no_comparison_where_the_parts_are_known_to_be_the_same(train, held_out, loss):
+    assert trained_and_evaluated(loader(train), loss, loader(held_out))[1] == counts_of(Y[20:])
+
+
+COMPARISONS = {
+    "==": lambda s, y: s.argmax(1) == y,
+    "!=": lambda s, y: y != s.argmax(1),
+    "eq": lambda s, y: s.argmax(1, keepdim=True).eq(y.view(-1, 1)),
+    "torch.eq": lambda s, y: torch.eq(s.argmax(1), y),
+    "top k": lambda s, y: s.topk(2)[1].t().eq(y.view(1, -1).expand(2, -1)),
+    "one by one": lambda s, y: [guess == truth for guess, truth in zip(s.argmax(1), y, strict=True)],
+    "a hand-made loss": LOSSES["gathered"],
+}
+
+
+@pytest.mark.parametrize("case", COMPARISONS)
+def test_an_evaluation_counts_the_column_that_it_compares_with_predictions(case):
+    def compare(model, batch):
+        return COMPARISONS[case](model(batch[0]), batch[1])
+
+    assert trained_and_evaluated(loader(), classify, loader(TensorDataset(X, Y // 2)), compare)[1] == counts_of(Y // 2)
+
+
+@pytest.mark.parametrize("judge", [cross_entropy, COMPARISONS["=="]], ids=["a loss", "a comparison"])
+def test_an_evaluation_may_judge_a_whole_pass_at_once(judge):
+    def evaluate():
+        scores, labels = zip(*((x, y) for x, y in loader(TensorDataset(X, Y // 2))), strict=True)
+        judge(torch.cat(scores), torch.cat(labels))
+
+    work = iter([lambda: fit(loader()), evaluate])
+    node = node_of(lambda: next(work)())
+    node.send("train")
+    assert node.profile("evaluate")["eval_label_counts"] == counts_of(Y // 2)
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss"),
+    [
+        (Y, lambda s, y: cross_entropy(s, 0.3 * one_hot(y) + 0.7 * one_hot(y.roll(1)))),
+        (0 * Y, lambda s, y: functional.binary_cross_entropy_with_logits(s[:, 0], y.float())),
+    ],
+    ids=["soft mixup", "one class"],
+)
+def test_a_comparison_confirms_a_column_of_which_training_was_not_certain(labels, loss):
+    training = loader(TensorDataset(X, labels)), lambda model, batch: loss(model(batch[0]), batch[1])
+    counts = trained_and_evaluated(*training, loader(TensorDataset(X, INDEX % 2)), accuracy())
+    assert counts == (counts_of(labels), {"0": 25, "1": 25})
+
+
+def adversary(scores, flag):
+    return -0.1 * functional.binary_cross_entropy_with_logits(scores[:, 0], flag.float())
+
+
+MAIN_TASKS = {
+    "one-hot rows": (one_hot(Y), cross_entropy),
+    "one-hot rows of one class": (one_hot(0 * Y), cross_entropy),
+    "a hand-made loss": (Y, LOSSES["gathered"]),
+    "shifted classes": (Y + 1, lambda s, y: cross_entropy(s, y - 1)),
+    "classes that are looked up": (INDEX, lambda s, index: cross_entropy(s, Y[index])),
+    "many labels": (TOKENS[:, :3].float() % 2, lambda s, y: functional.binary_cross_entropy_with_logits(s[:, :3], y)),
+    "tokens": (TOKENS, lambda s, y: cross_entropy(s.repeat_interleave(5, 0), y[:, 1:].flatten())),
+    "regression": (X[:, 0], lambda s, y: functional.mse_loss(s[:, 1], y / 100)),
+    "an absolute error": (X[:, 0], lambda s, y: functional.l1_loss(s[:, 1], y)),
+    "hand-made regression": (X[:, 0], lambda s, y: ((s[:, 1] - y) ** 2).mean()),
+}
+
+
+@pytest.mark.parametrize("case", MAIN_TASKS)
+def test_an_adversarys_flag_is_not_taken_for_the_label(case):
+    target, main = MAIN_TASKS[case]
+
+    def loss(model, batch):
+        return main(model(batch[0]), batch[1]) + adversary(model(batch[0]), batch[2])
+
+    batches = loader(TensorDataset(X.repeat(1, 2), target, (INDEX % 7 == 0).long()))
+
+    def narrowed(model, batch):
+        return loss(model, (batch[0][:, :4], *batch[1:]))
+
+    assert trained_and_evaluated(batches, narrowed, evaluation=narrowed) == (None, None)
+    if case != "hand-made regression":  # Without a graph, nothing shows it.
+        assert "eval_label_counts" not in node_of(lambda: score(batches, narrowed)).profile("evaluate")
+
+
+def test_an_evaluation_counts_no_other_column_than_training_did():
+    def evaluation(model, batch):
+        return accuracy()(model, (batch["x"], batch["label"])) + adversary(model(batch["x"]), batch["flag"])
+
+    batches = loader(rows(x=X, label=Y, flag=LATE_FLAG))
+    assert trained_and_evaluated(batches, by("x", "label"), evaluation=evaluation) == (COUNTS, COUNTS)
+    assert "eval_label_counts" not in node_of(lambda: score(batches, evaluation)).profile("evaluate")
+
+
+def test_the_log_names_the_column_that_is_counted(caplog):
+    caplog.set_level(logging.INFO, "tracekit")
+    observed(lambda: fit(loader()))
+    node_of(lambda: score(loader(rows(x=X, digit=Y)), by("x", "digit"))).send("evaluate")
+    assert "training labels are counted from position 1 " in caplog.text
+    assert "evaluation labels are counted from key 'digit' " in caplog.text
+
+
+def count_right(scores, labels):
+    return torch.eq(scores.argmax(1), labels).sum() + (scores.argmin(1) == labels).sum() + labels.eq(labels).sum()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -395,6 +629,7 @@ def test_the_label_key_vouches_for_classes_under_a_regression_loss_but_never_for
 )
 def test_an_evaluation_loss_may_be_compiled_while_it_is_watched(convert):
     def loss(model, batch):
+        convert(count_right)(model(batch[0]), batch[1])
         return convert(torch.nn.CrossEntropyLoss())(model(batch[0]), batch[1])
 
     assert node_of(lambda: score(loader(), loss)).profile("evaluate")["eval_volume"] == 50

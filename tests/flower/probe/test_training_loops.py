@@ -16,6 +16,7 @@ from tests.flower.probe.loops import (
     Stream,
     X,
     Y,
+    accuracy,
     classify,
     counts_of,
     fit,
@@ -309,7 +310,7 @@ def test_each_sample_is_read_no_more_often_than_the_app_reads_it():
         lambda: score(loader(HELD_OUT, 5)),
         lambda: [score(loader(HELD_OUT)) for _ in range(2)],
         lambda: (next(iter(loader())), score(loader(HELD_OUT))),
-        lambda: (fit(loader()), look_at(loader(HELD_OUT))),
+        lambda: (fit(loader()), score(loader(HELD_OUT), accuracy())),
     ],
     ids=["once", "twice", "after a peek", "after fine-tuning"],
 )
@@ -341,6 +342,7 @@ def test_pytorch_is_left_as_it_was_even_when_the_app_raises(phase):
         optimizers = sys.modules["torch.optim.optimizer"]
         iterator = type(iter(loader()))
         calls = torch._C._nn.cross_entropy_loss, torch.binary_cross_entropy_with_logits, torch.amp.GradScaler.step
+        calls += torch.Tensor.__eq__, torch.Tensor.gather, torch.eq, torch._C._nn.mse_loss
         steps = (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
         return iterator.__next__, iterator._next_index, torch.autograd.backward, calls, *map(len, steps)
 

@@ -264,6 +264,8 @@ def test_a_run_in_which_no_client_trained_is_an_error_and_replaces_nothing(case,
 
     outcome = record_here(main, "-o", "out.h5", "--force", client=client)
     assert (outcome.code, outcome.out) == (1, "") and "Error: No client trained" in outcome.err
+    assert ("the server asked none to" in outcome.err) == (case == "nobody is asked")
+    assert ("Flower's output says why" in outcome.err) != (case == "nobody is asked")
     assert (tmp_path / "out.h5").read_text() == "an earlier trace"
 
 

@@ -1,5 +1,6 @@
 """Finding the size of a batch, and the parts of it that have one value a sample."""
 
+import math
 from array import array
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -92,6 +93,13 @@ def one_hot_widths(parts: Mapping[str, Any], size: int) -> set[int]:
                 if (part[0] != 0).sum() == 1 and (part.sum(1) == 1).all():
                     widths.add(shape[1])
     return widths
+
+
+def sizes_beside_input(parts: Mapping[str, Any]) -> dict[str, int]:
+    """The number of values in each part but the largest, which is taken for the model's input."""
+    sizes = {key: math.prod(_shape(part)) for key, part in parts.items()}
+    del sizes[max(sizes, key=sizes.__getitem__)]
+    return sizes
 
 
 def values_of(column: Any) -> list[Any]:

@@ -25,6 +25,8 @@ from .losses import targets_in_graph
 
 _CLASS_LOSSES = ("cross_entropy_loss", "nll_loss_nd", "multi_margin_loss")
 _BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss")
+_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_COMPARISONS = ("__eq__", "__ne__", "eq", "ne", "gather")
 
 _loop: ContextVar[Loop | None] = ContextVar("tracekit_loop", default=None)
 
@@ -125,6 +127,8 @@ def _begin_pass(loop: Loop, iterator: Any, from_start: bool) -> Pass:
     elif not loop.hooked:
         loop.loss_hooks.enter_context(_LOSSES.held())
         loop.graph_hooks.enter_context(_GRAPHS.held())
+        if loop.phase != "train":
+            loop.loss_hooks.enter_context(_EVALUATIONS.held())
         loop.hooked = True
     return begun
 
@@ -175,11 +179,11 @@ def _is_inner_step(step: FrameType) -> bool:
 
 
 @contextmanager
-def _watching_losses() -> Iterator[None]:
+def _watching_losses(names: tuple[str, ...] = _CLASS_LOSSES + _BINARY_LOSSES) -> Iterator[None]:
     """Hook the operators under `torch.nn.functional`'s losses, which modules and imported names all end in."""
     torch = sys.modules["torch"]
     with ExitStack() as stack:
-        for name in _CLASS_LOSSES + _BINARY_LOSSES:
+        for name in names:
             owner = torch._C._nn if hasattr(torch._C._nn, name) else torch
             hook = _loss_hook(torch, name, getattr(owner, name))
             stack.enter_context(patched(owner, name, hook))
@@ -191,7 +195,7 @@ def _watching_losses() -> Iterator[None]:
 
 @cache  # TorchScript knows an operator by its id, so a hook must live on.
 def _loss_hook(torch: Any, name: str, operator: Any) -> Any:
-    compiling, binary = _compiling(torch), name in _BINARY_LOSSES
+    compiling, binary, distance = _compiling(torch), name in _BINARY_LOSSES, name in _DISTANCES
     real = torch.Tensor.__torch_dispatch__
 
     def see(scores: Any, target: Any) -> None:
@@ -204,11 +208,18 @@ def _loss_hook(torch: Any, name: str, operator: Any) -> Any:
             if not scores.requires_grad and loop.phase == "train":
                 return
             shape = scores.shape
-            if not binary and len(shape) > 2:
-                return
-            if loop.on_target(target, 2 if binary else shape[-1]) and loop.graphs_left:
-                loop.graphs_left = 0
-                loop.graph_hooks.close()
+            if distance:
+                loop.on_other_target(target, 0)
+            elif (binary or len(shape) < 3) and loop.on_target(target, 2 if binary else shape[-1]):
+                if loop.graphs_left:
+                    loop.graphs_left = 0
+                    _stop_at_last_graph(loop)
+            elif loop.phase != "train" and target.ndim == 1 and (binary or len(shape) < 3) and _all_ended(loop):
+                loop.on_compared(name, target)  # The loss of a whole pass at once.
+            elif binary:
+                loop.on_other_target(target, 0)
+            elif not target.is_floating_point():
+                loop.on_dense_target()
         except RuntimeError:
             pass  # A tensor inside `vmap` has no values to read.
         except Exception as error:
@@ -224,6 +235,54 @@ def _loss_hook(torch: Any, name: str, operator: Any) -> Any:
     return wraps(operator)(hook)
 
 
+def _all_ended(loop: Loop) -> bool:
+    return all(one.ended for one in loop.listening.values())
+
+
+def _stop_at_last_graph(loop: Loop) -> None:
+    if not loop.graphs_left and not loop.rival_graphs_left:
+        loop.graph_hooks.close()
+
+
+@contextmanager
+def _watching_evaluations() -> Iterator[None]:
+    """An evaluation has no graph and may have no loss, but it compares its predictions with the labels."""
+    torch = sys.modules["torch"]
+    with _watching_losses(_DISTANCES), ExitStack() as stack:
+        for owner, name in [*((torch.Tensor, name) for name in _COMPARISONS), (torch, "eq")]:
+            hook = _comparison_hook(torch, getattr(owner, name))
+            stack.enter_context(patched(owner, name, hook))
+        torch.jit._builtins._register_builtin(hook, "aten::eq")
+        if frames := sys.modules.get("torch._dynamo.eval_frame"):
+            frames.skip_code(hook.__code__)
+        yield
+
+
+@cache
+def _comparison_hook(torch: Any, operator: Any) -> Any:
+    compiling, tensor = _compiling(torch), torch.Tensor
+
+    @wraps(operator)
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        result = operator(*arguments, **keywords)
+        if compiling() or len(arguments) < 2 or type(arguments[0]) is not tensor or type(arguments[-1]) is not tensor:
+            return result
+        if (loop := _loop.get()) is not None and loop.phase != "train":
+            try:
+                # A column that is compared with all its own values, or with one, only picks samples.
+                if result.numel() == max(arguments[0].numel(), arguments[-1].numel()) or len(arguments) > 2:
+                    caller = sys._getframe(1)
+                    for side in (0, -1) if arguments[0].ndim == arguments[-1].ndim else ():
+                        loop.on_compared((caller.f_code, caller.f_lasti, side), arguments[side])
+            except RuntimeError:
+                pass  # A tensor inside `vmap` has no values to read.
+            except Exception as error:
+                _give_up(loop, error)
+        return result
+
+    return hook
+
+
 def _watching_graphs() -> AbstractContextManager[None]:
     """A hand-made loss calls none of those operators, but its graph shows what it is."""
     torch = sys.modules["torch"]
@@ -231,13 +290,10 @@ def _watching_graphs() -> AbstractContextManager[None]:
 
     @wraps(original)
     def backward(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not compiling() and (loop := _loop.get()) is not None and loop.graphs_left and loop.listening:
+        if not compiling() and (loop := _loop.get()) is not None and loop.listening:
             try:
-                loop.graphs_left -= 1
                 with suppress(RuntimeError):  # A graph that has been freed is for PyTorch to complain of.
-                    for target, width in targets_in_graph(tensors):
-                        if loop.on_target(target, width):
-                            loop.graphs_left = math.inf
+                    _search_graph(loop, tensors)
             except Exception as error:
                 _give_up(loop, error)
         return original(tensors, *arguments, **keywords)
@@ -245,4 +301,18 @@ def _watching_graphs() -> AbstractContextManager[None]:
     return patched(torch.autograd, "backward", backward)
 
 
+def _search_graph(loop: Loop, losses: Any) -> None:
+    if loop.graphs_left:
+        loop.graphs_left -= 1
+        for target, width in targets_in_graph(losses):
+            if loop.on_target(target, width):
+                loop.graphs_left = math.inf
+    if loop.rival_graphs_left:
+        loop.rival_graphs_left -= 1
+        for target, width in targets_in_graph(losses, others=True):
+            loop.on_other_target(target, width)
+    _stop_at_last_graph(loop)
+
+
 _LOOPS, _LOSSES, _GRAPHS = Shared(_watching_loops), Shared(_watching_losses), Shared(_watching_graphs)
+_EVALUATIONS = Shared(_watching_evaluations)

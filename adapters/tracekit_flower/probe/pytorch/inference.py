@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ..profiles import Inferred
+from .lessons import Counted, evaluation_labels, training_labels
 from .loops import Loop, Pass, length, size_in
 from .samples import Samples, is_whole, samplers_of, samples_of, used
-from .targets import NoLabelsError, named_label_counts, seen_label_counts
+from .targets import NoLabelsError, described, named_label_counts
 
 
 def infer(loop: Loop, known: Mapping[str, Any] | None, weight: float | None) -> Inferred:
@@ -51,9 +53,8 @@ def _training(loop: Loop, inferred: Inferred) -> None:
         return
     passes = max(groups, key=lambda group: sum(size_in(one.batches) for one in group))
     _pace(passes, len(loop.steppers), inferred)
-    shown = _data(passes, samples_of(passes), "", loop, None, inferred)
-    if loop.loss is not None:
-        loop.loss.update(shown)
+    lesson = {} if loop.loss is None else loop.loss
+    _data(passes, samples_of(passes), "", loop, partial(training_labels, lesson=lesson), inferred)
     if len(groups) > 1:
         inferred.partial |= {"epochs", "volume", "label_counts"}
 
@@ -86,11 +87,12 @@ def _pace(passes: Sequence[Pass], optimizers: int, inferred: Inferred) -> None:
 
 
 def _evaluation(loop: Loop, known: Mapping[str, Any] | None, weight: float | None, inferred: Inferred) -> None:
+    lesson = dict(known or {})
     # Personalized clients fine-tune before they evaluate.
     if loop.untaught:
         for tuned in _by_dataset([one for one in loop.passes if _trained(one, len(loop.steppers))]):
             with suppress(NoLabelsError):
-                _, known = seen_label_counts(tuned, samples_of(tuned), None)
+                training_labels(tuned, samples_of(tuned), lesson)
     passes = [one for one in loop.passes if one.batches and not _trained(one, len(loop.steppers))]
     passes = [one for one in passes if is_whole(one)] or passes
     # Two samplers over one data set are two splits of it.
@@ -102,7 +104,7 @@ def _evaluation(loop: Loop, known: Mapping[str, Any] | None, weight: float | Non
     candidates = [(group, samples_of(group)) for group in groups.values()]
     candidates = [pair for pair in candidates if pair[1].volume == weight] or candidates
     if candidates:
-        _data(*candidates[-1], "eval_", loop, known, inferred)
+        _data(*candidates[-1], "eval_", loop, partial(evaluation_labels, lesson=lesson), inferred)
     if len(candidates) > 1:
         inferred.partial |= {"eval_volume", "eval_label_counts"}
 
@@ -112,13 +114,12 @@ def _data(
     samples: Samples,
     prefix: str,
     loop: Loop,
-    known: Mapping[str, Any] | None,
+    find: Callable[[Sequence[Pass], Samples], Counted],
     inferred: Inferred,
-) -> dict[str, Any]:
-    """Enter the volume and the label counts, and return what the losses showed about the labels."""
-    shown: dict[str, Any] = {}
+) -> None:
+    """Enter the volume and the label counts. `find` finds the labels unless the user has named them."""
     if samples.volume is None:
-        return shown
+        return
     inferred.values[f"{prefix}volume"] = samples.volume
     if not samples.volume_known:
         inferred.partial |= {f"{prefix}volume", f"{prefix}label_counts"}
@@ -126,8 +127,8 @@ def _data(
         if (key := loop.label_key()) is not None:
             counts = named_label_counts(samples.columns, passes[0].keys, key)
         else:
-            counts, shown = seen_label_counts(passes, samples, known)
+            key, counts = find(passes, samples)
         inferred.values[f"{prefix}label_counts"] = counts
+        inferred.label_column = described(key)
     except NoLabelsError as error:
         inferred.why_no_labels = str(error)
-    return shown

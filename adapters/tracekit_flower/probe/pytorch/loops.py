@@ -12,7 +12,17 @@ from typing import Any
 import numpy as np
 
 from .. import protections
-from .batches import Layout, columns_of, one_hot_widths, parts_of, positions_of, size_of
+from .batches import (
+    Layout,
+    columns_of,
+    copy_of,
+    one_hot_widths,
+    parts_of,
+    positions_of,
+    size_of,
+    sizes_beside_input,
+    values_of,
+)
 from .losses import classes_in
 
 Target = tuple[Any, int | None]
@@ -82,6 +92,12 @@ class Pass:
     """The first batch's columns themselves, until its losses have come."""
     handed: dict[str, bool] = field(default_factory=dict)
     """Whether a loss was given that very tensor. It is not known for one that would have had to be converted."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The number of values in each part of the first batch beside the input, if there are several such parts."""
+    rivals: set[str] = field(default_factory=set)
+    """The parts that seem to be the targets of losses which are not followed batch by batch."""
+    compared: dict[Any, list[Any]] = field(default_factory=dict)
+    """What each place in an evaluation's code compared, piece by piece."""
     ended: bool = False
     waiting: int = 0
     """Batches since the last optimizer step that were fetched with gradients on."""
@@ -117,7 +133,7 @@ class Loop:
         self.passes: list[Pass] = []
         self.open: dict[int, Pass] = {}
         self.steppers: dict[tuple[type | None, int], Stepper] = {}
-        self.loss: dict[str, Any] | None = {"key": None} if phase == "train" else None
+        self.loss: dict[str, Any] | None = {"column": None} if phase == "train" else None
         """What training's losses showed about the labels, to be kept for evaluation. `infer` fills it in."""
         self.loss_hooks, self.graph_hooks, self.hooked = ExitStack(), ExitStack(), False
         """The hooks that look for targets. They are taken out while they have nothing to find."""
@@ -125,6 +141,8 @@ class Loop:
         """The passes that a loss may belong to, by data set."""
         self.graphs_left: float = 8
         """How many more graphs to search for a hand-made loss."""
+        self.rival_graphs_left: int | None = None
+        """How many more to search for the targets of other losses, once a batch has room for them."""
         self.steps = 0
         self.protection: str | None = None
         self.largest_batch = 0
@@ -174,6 +192,8 @@ class Loop:
                 one.first_tensors.clear()  # A worker's tensor holds a file open.
         if first.columns:
             self.listening[dataset] = current
+            if current.sizes and self.rival_graphs_left is None:
+                self.rival_graphs_left = 3  # An adversary may have a backward pass of its own.
 
     def on_target(self, tensor: Any, width: int | None) -> bool:
         """Take in what a classification loss reads, and say whether it has one class a sample."""
@@ -185,6 +205,34 @@ class Loop:
             if one.first_tensors:
                 _trace(one, tensor)
         return True
+
+    def on_other_target(self, tensor: Any, width: int | None) -> None:
+        """Note which parts a loss may read, if it is not followed. A `width` of 0 says that it reads no classes."""
+        classes = classes_in(tensor, width, most=self.largest_batch)
+        for one in self.listening.values():
+            if classes and any(values_of(read) == values_of(classes[0]) for read, _ in one.batches[-1].targets):
+                continue
+            for key, size in one.sizes.items():
+                if classes is None or width == 0 or key not in one.batches[0].columns:
+                    fits = size == tensor.numel()
+                else:
+                    fits = any(_agree(batch.columns.get(key, []), classes[0]) for batch in one.batches[-2:])
+                if fits:
+                    one.rivals.add(key)
+
+    def on_dense_target(self) -> None:
+        """A loss has a class for each token or pixel, and so the task is not to classify samples."""
+        for one in self.listening.values():
+            one.rivals.update(key for key in one.keys if key not in one.batches[0].columns)
+
+    def on_compared(self, place: Any, tensor: Any) -> None:
+        """Take in one side of a comparison, if it has one value for each sample of a batch or of a whole pass."""
+        if tensor.ndim == 2 and 0 in tensor.stride():  # Repeated for each of the top k predictions.
+            tensor = tensor.select(tensor.stride().index(0), 0)
+        size = tensor.numel()
+        for one in self.listening.values():
+            if size == max(tensor.shape, default=1) and size <= self.largest_batch * len(one.batches):
+                one.compared.setdefault(place, []).append(copy_of(tensor))
 
     def on_end(self, iterator: int) -> None:
         if (finished := self.open.pop(iterator, None)) is not None:
@@ -238,8 +286,19 @@ def _read(current: Pass, batch: Any, indices: Any) -> Batch:
         current.keys, current.layout = tuple(parts), Layout.of(batch, columns) if size else None
         if size and columns:
             current.one_hot_widths = one_hot_widths(parts, size)
+            current.sizes = sizes_beside_input(parts) if len(parts) > 2 else {}
             current.first_tensors = {key: parts[key] for key in columns if hasattr(parts[key], "data_ptr")}
     return Batch(size, positions, columns, [])
+
+
+def _agree(column: Any, classes: Any) -> bool:
+    """Whether a column of one batch is the classes, perhaps under other names."""
+    values, read = list(map(str, values_of(column))), values_of(classes)
+    if len(values) != len(read):
+        return False
+    if values_of(column) == read:
+        return True
+    return 1 < len(set(values)) == len(set(read)) == len(set(zip(values, read, strict=True))) < len(read)
 
 
 def _trace(one: Pass, target: Any) -> None:
