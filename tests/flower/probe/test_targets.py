@@ -572,10 +572,11 @@ MAIN_TASKS = {
     "a hand-made loss": (Y, LOSSES["gathered"]),
     "shifted classes": (Y + 1, lambda s, y: cross_entropy(s, y - 1)),
     "classes that are looked up": (INDEX, lambda s, index: cross_entropy(s, Y[index])),
-    "many labels": (TOKENS[:, :3].float() % 2, lambda s, y: functional.binary_cross_entropy_with_logits(s[:, :3], y)),
+    "many labels": (TOKENS[:, :5].float() % 2, functional.binary_cross_entropy_with_logits),
     "tokens": (TOKENS, lambda s, y: cross_entropy(s.repeat_interleave(5, 0), y[:, 1:].flatten())),
     "regression": (X[:, 0], lambda s, y: functional.mse_loss(s[:, 1], y / 100)),
     "an absolute error": (X[:, 0], lambda s, y: functional.l1_loss(s[:, 1], y)),
+    "survival": (X[:, 0], lambda s, time: s[time.argsort(), 1].logcumsumexp(0).mean()),
     "hand-made regression": (X[:, 0], lambda s, y: ((s[:, 1] - y) ** 2).mean()),
 }
 
@@ -587,14 +588,11 @@ def test_an_adversarys_flag_is_not_taken_for_the_label(case):
     def loss(model, batch):
         return main(model(batch[0]), batch[1]) + adversary(model(batch[0]), batch[2])
 
-    batches = loader(TensorDataset(X.repeat(1, 2), target, (INDEX % 7 == 0).long()))
+    batches = loader(TensorDataset(X, target, (INDEX % 7 == 0).long()))
 
-    def narrowed(model, batch):
-        return loss(model, (batch[0][:, :4], *batch[1:]))
-
-    assert trained_and_evaluated(batches, narrowed, evaluation=narrowed) == (None, None)
-    if case != "hand-made regression":  # Without a graph, nothing shows it.
-        assert "eval_label_counts" not in node_of(lambda: score(batches, narrowed)).profile("evaluate")
+    assert trained_and_evaluated(batches, loss, evaluation=loss) == (None, None)
+    if case not in ("hand-made regression", "survival"):  # Without a graph, nothing shows them.
+        assert "eval_label_counts" not in node_of(lambda: score(batches, loss)).profile("evaluate")
 
 
 def test_an_evaluation_counts_no_other_column_than_training_did():

@@ -95,10 +95,10 @@ def one_hot_widths(parts: Mapping[str, Any], size: int) -> set[int]:
     return widths
 
 
-def sizes_beside_input(parts: Mapping[str, Any]) -> dict[str, int]:
-    """The number of values in each part but the largest, which is taken for the model's input."""
+def sizes_beside_input(parts: Mapping[str, Any], size: int) -> dict[str, int]:
+    """The number of values in each part but the model's input, taken to be the first with several a sample."""
     sizes = {key: math.prod(_shape(part)) for key, part in parts.items()}
-    del sizes[max(sizes, key=sizes.__getitem__)]
+    sizes.pop(next((key for key in sizes if sizes[key] > size), ""), None)
     return sizes
 
 

@@ -286,7 +286,7 @@ def _read(current: Pass, batch: Any, indices: Any) -> Batch:
         current.keys, current.layout = tuple(parts), Layout.of(batch, columns) if size else None
         if size and columns:
             current.one_hot_widths = one_hot_widths(parts, size)
-            current.sizes = sizes_beside_input(parts) if len(parts) > 2 else {}
+            current.sizes = sizes_beside_input(parts, size) if len(parts) > 2 else {}
             current.first_tensors = {key: parts[key] for key in columns if hasattr(parts[key], "data_ptr")}
     return Batch(size, positions, columns, [])
 

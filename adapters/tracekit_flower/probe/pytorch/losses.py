@@ -40,7 +40,7 @@ def classes_in(target: Any, width: int | None, most: int) -> tuple[Any, int | No
 def targets_in_graph(losses: Any, others: bool = False) -> Iterator[Found]:
     """The targets that the autograd nodes nearest to the losses have saved.
 
-    With `others`, also a tensor of the targets' size for each distance or overlap, with a width of 0.
+    With `others`, also a tensor of the targets' size for each distance, overlap or survival loss, with a width of 0.
     """
     roots = losses if isinstance(losses, list | tuple) else [losses]
     nodes = [root.grad_fn for root in roots if getattr(root, "grad_fn", None) is not None]
@@ -75,6 +75,8 @@ def _other_target_of(node: Any) -> Any:
     if name == "MulBackward0" and _is_probability(parents[0]):  # Dice
         factor = _factor(node)
         return factor if factor is not None and factor.ndim > 3 else None
+    if name.startswith("Logcumsumexp"):  # Cox
+        return _saved(node, "self")
     if _POWER.match(name) and parents[0].name().startswith("SubBackward"):
         parents = _parents(parents[0])
     elif not _DISTANCE.match(name):
