@@ -126,12 +126,16 @@ class Sandbox:
     def _passing_signals(self) -> Iterator[None]:
         """Ctrl-C goes to the process, and to us the second time. SIGTERM lets us clean up before we end."""
 
+        endings: list[int] = []
+
         def interrupt(number: int, frame: FrameType | None) -> None:
             signal.signal(number, signal.default_int_handler)
             os.kill(self._process, number)
 
         def terminate(number: int, frame: FrameType | None) -> None:
-            raise SystemExit(128 + number)
+            # An exception from here would be lost if the signal fell into a finalizer.
+            endings.append(number)
+            self._worker.hang_up()
 
         usual: dict[int, tuple[Any, Any]] = {
             signal.SIGINT: (signal.default_int_handler, interrupt),
@@ -146,6 +150,8 @@ class Sandbox:
         finally:
             for number, (default, _) in taken.items():
                 signal.signal(number, default)
+            if endings:
+                raise SystemExit(128 + endings[0])
 
 
 def is_confined() -> bool:

@@ -1,6 +1,7 @@
 """Every way to write, by every way to reach a file."""
 
 import os
+import signal
 import sqlite3
 import tempfile
 from contextlib import closing
@@ -285,3 +286,18 @@ open(os.devnull, 'w'); open('/dev/stderr', 'a'); subprocess.run('mktemp > /dev/n
 
     assert run(ordinary, home / "beside", kernel=kernel) == ({}, None, None)
     assert state(home) == before
+
+
+def test_sigterm_ends_a_call_even_if_it_falls_into_a_finalizer(home):
+    """Python drops an exception that is raised there."""
+
+    class Terminating:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def callback():
+        assert callable(signal.getsignal(signal.SIGTERM))
+        Terminating()
+
+    with closing(Sandbox(Rules(Mirror(home / "app")))) as sandbox, pytest.raises(SystemExit, match="143"):
+        sandbox.call(lambda call_back: call_back(), callback)
