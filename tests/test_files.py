@@ -10,8 +10,8 @@ import pytest
 from tracekit import files
 from tracekit.errors import TracekitError
 from tracekit.files import output_path, write_atomically, write_numbered
-from tracekit.storage import load, save
-from tracekit.trace import Trace
+from tracekit.format import load, save
+from tracekit.format.trace import Trace
 
 
 @pytest.fixture(params=["unnamed files", "named files", "no hard links", "neither"])

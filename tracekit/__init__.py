@@ -5,28 +5,28 @@ from typing import TYPE_CHECKING
 from tracekit.lazy import exports
 
 if TYPE_CHECKING:
-    from tracekit.checks import validate as validate
     from tracekit.comparison import diff as diff
     from tracekit.errors import TracekitError as TracekitError
+    from tracekit.format import load as load
+    from tracekit.format import save as save
+    from tracekit.format import validate as validate
+    from tracekit.format.trace import Trace as Trace
     from tracekit.planning import plan as plan
     from tracekit.reports import report as report
     from tracekit.statistics import summarize as summarize
-    from tracekit.storage import load as load
-    from tracekit.storage import save as save
     from tracekit.synthesis import synth as synth
-    from tracekit.trace import Trace as Trace
 
 _MODULES = {
-    "Trace": "trace",
+    "Trace": "format.trace",
     "TracekitError": "errors",
     "diff": "comparison",
-    "load": "storage",
+    "load": "format",
     "plan": "planning",
     "report": "reports",
     "summarize": "statistics",
-    "save": "storage",
+    "save": "format",
     "synth": "synthesis",
-    "validate": "checks",
+    "validate": "format",
 }
 __all__ = list(_MODULES)
 __getattr__ = exports(__name__, _MODULES)

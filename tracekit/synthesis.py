@@ -3,15 +3,14 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from tracekit.columns import Column, Numbers, Text
-from tracekit.encoding import complete, offsets_of
 from tracekit.errors import TracekitError, public
+from tracekit.format.columns import Column, Numbers, Text
+from tracekit.format.encoding import complete, offsets_of, shape_of
+from tracekit.format.trace import Trace
 from tracekit.planning import limits, rounding
 from tracekit.planning.preview import count_columns
 from tracekit.schema import Client, Run
 from tracekit.seeds import derive_seed
-from tracekit.shapes import shape_of
-from tracekit.trace import Trace
 
 BATCH_SIZES = (16, 32, 64, 128)
 EPOCHS = (1, 3, 5, 7)

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from tracekit.encoding import DTYPES
 from tracekit.errors import TracekitError
+from tracekit.format.encoding import DTYPES, shape_of
 from tracekit.schema import ClientRound, Round
-from tracekit.shapes import shape_of
 from tracekit.wording import listed
 from tracekit_formats.cells import Row
 from tracekit_formats.columns import Floats, holds_text, is_whole, numbers_in, require, where_advice

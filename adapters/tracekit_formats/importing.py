@@ -9,12 +9,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from tracekit.checks.findings import BrokenRules
 from tracekit.errors import TracekitError, check_keywords, public
 from tracekit.files import PathLike
-from tracekit.storage import from_document
-from tracekit.storage.documents import loads
-from tracekit.trace import Trace
+from tracekit.format import from_document
+from tracekit.format.documents import loads
+from tracekit.format.findings import BrokenRules
+from tracekit.format.trace import Trace
 from tracekit.wording import counted
 from tracekit_formats.cells import MOST_BYTES, sheet_rows, text_rows
 from tracekit_formats.fleets import (

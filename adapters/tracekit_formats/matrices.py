@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.checks import limits
 from tracekit.errors import TracekitError
+from tracekit.format import limits
 from tracekit_formats.columns import Floats, is_whole
 from tracekit_formats.options import Document
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tracekit.errors import TracekitError, public
-from tracekit.storage import from_document
-from tracekit.trace import Trace
+from tracekit.format import from_document
+from tracekit.format.trace import Trace
 from tracekit_formats.fleets import counted_labels
 from tracekit_formats.matrices import client_with
 

@@ -9,12 +9,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tracekit.columns import Column, Text
 from tracekit.errors import TracekitError, check_type, public
 from tracekit.files import PathLike, output_path, write_atomically
-from tracekit.storage import as_trace
-from tracekit.storage.traces import journal_of
-from tracekit.trace import Trace
+from tracekit.format import as_trace
+from tracekit.format.columns import Column, Text
+from tracekit.format.trace import Trace
+from tracekit.format.traces import journal_of
 from tracekit_formats.tidy import TABLES, Tidy
 
 # A spreadsheet that splits at semicolons or tabs starts a new cell inside our quotes too.

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracekit.columns import Choice, Column, Ints, Numbers, Table, Text, expect
 from tracekit.errors import public
 from tracekit.files import PathLike
-from tracekit.storage import as_trace
-from tracekit.trace import Trace
+from tracekit.format import as_trace
+from tracekit.format.columns import Choice, Column, Ints, Numbers, Table, Text, expect
+from tracekit.format.trace import Trace
 
 if TYPE_CHECKING:
     import pandas as pd

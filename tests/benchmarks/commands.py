@@ -22,7 +22,7 @@ COMMANDS = {
     "export": (
         "export a.h5 --format json -o out.json --force",
         0,
-        "from tracekit.storage import load, to_json; open('out.json', 'w').write(to_json(load('a.h5')))",
+        "from tracekit.format import load, to_json; open('out.json', 'w').write(to_json(load('a.h5')))",
     ),
     "export-csv": (
         "export a.h5 --format csv -o tables --force",
@@ -52,7 +52,7 @@ COMMANDS = {
 }
 MAKE = """
 from tests.benchmarks.large import large_trace
-from tracekit.storage import save, to_json
+from tracekit.format import save, to_json
 
 save(large_trace(*{size}, seed=1), {folder!r} + "/b.h5")
 save(trace := large_trace(*{size}), {folder!r} + "/a.h5")

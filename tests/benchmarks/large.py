@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from tracekit.columns import Choice, Lists, Maps, Numbers, Text
-from tracekit.encoding import complete, encode, offsets_of
+from tracekit.format.columns import Choice, Lists, Maps, Numbers, Text
+from tracekit.format.encoding import complete, encode, offsets_of, shape_of
+from tracekit.format.trace import Trace
 from tracekit.schema import Client, ClientRound, Round, Run
-from tracekit.shapes import shape_of
-from tracekit.trace import Trace
 
 
 def large_trace(clients=100_000, rounds=1000, per_round=1000, labels=1000, seed=0):

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 from tests.benchmarks.race import QUIET, ROOT
 from tracekit import Trace, load, save
-from tracekit_flower.apps.project import read_project
+from tracekit_flower.project import read_project
 
 APP = ROOT / "examples" / "pytorch"
 CLIENTS, ROUNDS, BATCH_SIZE = 10, 10, 16
@@ -45,7 +45,7 @@ def on_flowers_runtime(epochs):
     from flwr.serverapp import ServerApp
     from flwr.simulation import run_simulation
 
-    from tracekit_flower.engines.grids import GridWrapper
+    from tracekit_flower.grid_wrapper import GridWrapper
 
     changes = {"num-server-rounds": ROUNDS, "local-epochs": epochs, "batch-size": BATCH_SIZE}
     config, weights = read_project(APP).config | changes, []

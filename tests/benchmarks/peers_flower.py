@@ -97,6 +97,6 @@ def main():
 
 if __name__ == "__main__":
     # Under its own name, so that Ray's workers import this module, and keep what it has loaded, between messages.
-    from tests.benchmarks import peers_flower
+    pass
 
-    peers_flower.main()
+    main()

@@ -5,10 +5,9 @@ import time
 import numpy as np
 
 from tracekit import Trace, plan, synth
-from tracekit.columns import Lists, Numbers, Text
-from tracekit.encoding import complete
+from tracekit.format.columns import Lists, Numbers, Text
+from tracekit.format.encoding import complete, shape_of
 from tracekit.schema import ClientRound, Round
-from tracekit.shapes import shape_of
 
 TARGET_SECONDS = 5
 ROUNDS = 100

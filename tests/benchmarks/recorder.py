@@ -21,10 +21,10 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from tracekit_flower import record
-from tracekit_flower.engines.grids import GridWrapper
-from tracekit_flower.engines.internals import server_identity, stamp
-from tracekit_flower.recorder import Recorder
-from tracekit_flower.recorder.guard import Guard
+from tracekit_flower.compat import server_identity, stamp
+from tracekit_flower.grid_wrapper import GridWrapper
+from tracekit_flower.recorder.server.guard import Guard
+from tracekit_flower.recorder.server.recorder import Recorder
 
 CLIENTS, SAMPLES, EPOCHS, BATCH = 20, 2500, 4, 32
 CNN = [(6, 3, 5, 5), (6,), (16, 6, 5, 5), (16,), (120, 400), (120,), (84, 120), (84,), (10, 84), (10,)]

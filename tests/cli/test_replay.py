@@ -12,7 +12,7 @@ import pytest
 
 import tracekit
 from tests.fleets import fleet, holdings, participants
-from tracekit_flower.builtin import client
+from tracekit_flower.replays import builtin
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 QUICK = ["--model", "mlp", "--workers", "1"]
@@ -62,7 +62,7 @@ def test_a_dry_run_writes_the_planned_clients(cli, trace):
 
 
 def test_a_clients_exception_is_shown_and_fails_the_command(cli, trace, monkeypatch):
-    monkeypatch.setattr(client, "train", lambda setup, jobs: 1 / 0)
+    monkeypatch.setattr(builtin, "train", lambda setup, jobs: 1 / 0)
     outcome = cli("replay", trace, *QUICK)
     assert outcome.code == 1
     assert "Client north failed in round 1" in outcome.err

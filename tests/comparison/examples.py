@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracekit.trace import Trace
+from tracekit.format.trace import Trace
 
 
 def curve_trace(values, name="accuracy", first=1, **run):

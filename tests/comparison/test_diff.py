@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.comparison.examples import fleet
 from tracekit.comparison import diff
-from tracekit.trace import Trace
+from tracekit.format.trace import Trace
 
 
 def edited(edit):

@@ -12,7 +12,7 @@ from flwr.server.strategy import FedAvg
 from tests.flower.recorder import fleet
 from tracekit import load
 from tracekit_flower import record
-from tracekit_flower.overrides import read_toml
+from tracekit_flower.config import read_toml
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

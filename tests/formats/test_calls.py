@@ -85,14 +85,14 @@ def test_an_import_takes_the_next_name_if_another_finishes_first(cli, tmp_path, 
     ("options", "taken", "code"), [(["-o", "t.json"], "t.json", 2), (["--format", "csv"], "t-csv", 0)]
 )
 def test_an_export_leaves_what_another_wrote_meanwhile(cli, tmp_path, monkeypatch, options, taken, code):
-    load = tracekit.storage.load
+    load = tracekit.format.load
 
     def overtaken(path):
         (tmp_path / taken).write_text("the other's")
         return load(path)
 
     tracekit.save(TRACE, tmp_path / "t.h5")
-    monkeypatch.setattr(tracekit.storage, "load", overtaken)
+    monkeypatch.setattr(tracekit.format, "load", overtaken)
     outcome = cli("export", "t.h5", *options)
     assert (outcome.code, (tmp_path / taken).read_text()) == (code, "the other's")
     assert ("already exists" if code else "to t-csv-2.") in outcome.err

@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from tracekit import plan
 from tracekit_flower import declare, engines, record
-from tracekit_flower.recorder import Recorder
+from tracekit_flower.recorder.server.recorder import Recorder
 
 SECONDS_A_STEP = (0.004, 0.01, 0.025, 0.05)
 STEPS_AN_EPOCH = 10

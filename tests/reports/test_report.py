@@ -14,6 +14,7 @@ from matplotlib.text import Text
 from tests.comparison.examples import curve_trace, fleet
 from tests.reports.studies import write_study
 from tracekit import Trace, TracekitError, save
+from tracekit.format.trace import Curve
 from tracekit.reports import report
 from tracekit.reports.bands import band_of
 from tracekit.reports.canvas import house_style
@@ -21,7 +22,6 @@ from tracekit.reports.curve_plots import Series, curve_plots
 from tracekit.reports.page import Listing, Note, Plot
 from tracekit.reports.study_sections import study_sections
 from tracekit.reports.trace_sections import trace_sections
-from tracekit.trace import Curve
 
 SCRIPT, FORMULA = "<script>document.title='ran'</script>", "$x^$"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -10,8 +10,7 @@ import h5py
 
 from tests.spec import cases
 from tests.spec.registry import json_schema, registry
-from tracekit.checks import limits
-from tracekit.storage import from_json, journal, save
+from tracekit.format import from_json, journal, limits, save
 
 SPEC = Path(__file__).parents[2] / "spec"
 EXAMPLE = """\

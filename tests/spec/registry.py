@@ -1,8 +1,7 @@
 """The field registry and the JSON Schema, from the schema's shapes."""
 
-from tracekit.encoding import NON_FINITE
+from tracekit.format.encoding import NON_FINITE, shape_of
 from tracekit.schema import FORMAT_VERSION, Change, Client, ClientRound, Document, Profile, Round, RoundMetrics, Run
-from tracekit.shapes import shape_of
 
 TABLES = {
     Run: ("Run", "The one row of `/run`."),

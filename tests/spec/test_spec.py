@@ -10,12 +10,11 @@ import pytest
 
 from tests.spec import generate
 from tests.spec.generate import SPEC
-from tracekit.checks import limits
-from tracekit.checks.findings import FIXES, BrokenRules
-from tracekit.checks.places import tables
+from tracekit.format import fingerprint, from_json, limits, load, save, to_json
+from tracekit.format.encoding import shape_of
+from tracekit.format.findings import FIXES, BrokenRules
+from tracekit.format.places import tables
 from tracekit.schema import Document
-from tracekit.shapes import shape_of
-from tracekit.storage import fingerprint, from_json, load, save, to_json
 
 EXPECTED = json.loads((SPEC / "conformance/expected.json").read_text())
 FIXTURE = SPEC / "fixtures/1.0.h5"

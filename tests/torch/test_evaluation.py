@@ -5,7 +5,7 @@ import torch
 from tests.torch.reference import plain_module
 from tracekit.errors import TracekitError
 from tracekit_torch import MODELS, Setup, build_module, evaluate, initial_weights, load_data, tensors
-from tracekit_torch.modules import score_with_module
+from tracekit_torch.workload.modules import score_with_module
 
 
 @pytest.fixture(params=MODELS)

@@ -10,9 +10,10 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from tests.torch.reference import odd_jobs, plain_training
 from tracekit.errors import TracekitError
-from tracekit_torch import MODELS, Job, Setup, check_device, cohorts, default_device, initial_weights, load_data, train
-from tracekit_torch.cohorts import train_together
-from tracekit_torch.data.loading import DEBIAN_FASHION
+from tracekit_torch import MODELS, Job, Setup, check_device, default_device, initial_weights, load_data, train
+from tracekit_torch.workload import cohorts
+from tracekit_torch.workload.cohorts import train_together
+from tracekit_torch.workload.data.loading import DEBIAN_FASHION
 
 THREE_CLASSES = (("a", 0, 0), ("b", 0, 0), ("c", 0, 0))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -110,7 +111,7 @@ def test_a_result_does_not_depend_on_other_jobs_or_threads(setup):
 def test_a_client_too_large_to_hold_in_memory_trains_the_same(setup, monkeypatch):
     job = odd_jobs(setup)[0]
     (held,) = train(setup, [job])
-    monkeypatch.setattr("tracekit_torch.training._MOST_VALUES_HELD", 0)
+    monkeypatch.setattr("tracekit_torch.workload.training._MOST_VALUES_HELD", 0)
     assert same_bits(held.weights, train(setup, [job])[0].weights)
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from tracekit_torch import Setup, build_module, initial_weights, tensors
-from tracekit_torch.gradients import sample_gradients
-from tracekit_torch.variance import variances
+from tracekit_torch.workload.gradients import sample_gradients
+from tracekit_torch.workload.variance import variances
 
 RANDOM = np.random.default_rng(0)
 IID = RANDOM.normal(1, 2, (4000, 30)).astype(np.float32)

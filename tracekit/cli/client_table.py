@@ -7,10 +7,10 @@ from rich.cells import cell_len
 
 from tracekit.cli.console import out, plain
 from tracekit.cli.drawing import bar, heading, line, table
+from tracekit.format.trace import Trace
 from tracekit.statistics.fleet import client_figures
 from tracekit.statistics.grids import MixGrid, evenly_by_volume, mix_grid
 from tracekit.statistics.labels import Floats, mixes_of
-from tracekit.trace import Trace
 from tracekit.wording import shortened
 
 _MIX_WIDTH = 26

@@ -26,8 +26,8 @@ def command(
 ) -> None:
     """Replay a bundled recording of a real deployment blind, with its labels only, and with everything."""
     from tracekit.comparison import compare_curves
+    from tracekit.format import load, save
     from tracekit.statistics import label_skew
-    from tracekit.storage import load, save
     from tracekit_flower import replay
 
     with as_file(files("tracekit.cli") / "demo.h5") as bundled:

@@ -45,11 +45,11 @@ def command(
 ) -> None:
     """Run a fleet as a real Flower deployment over loopback, one process a client, and record it."""
     settings = {name: value for name, value in locals().items() if name not in _OWN}
-    from tracekit.storage import load
+    from tracekit.format import load
 
     path, source = output_path(output, "trace.h5", force=force, inputs=[fleet]), load(fleet)
-    from tracekit_flower.replaying.run import Output, run_deployment
-    from tracekit_flower.replaying.settings import Settings
+    from tracekit_flower.replays.run import Output, run_deployment
+    from tracekit_flower.replays.settings import Settings
 
     given = Settings(**settings)
     target = Output.checked(path, force, fleet, given) if output else Output.writable(Path("trace.h5"))

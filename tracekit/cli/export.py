@@ -34,8 +34,8 @@ def command(
 
     JSON and a single table go to standard output unless -o is given.
     """
-    from tracekit.storage import load
-    from tracekit.storage.documents import json_bytes
+    from tracekit.format import load
+    from tracekit.format.documents import json_bytes
     from tracekit_formats.spreadsheets import export_csv, files_of, table_csv
 
     one_file = output is not None and output.suffix.lower() == ".csv"

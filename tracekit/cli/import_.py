@@ -42,7 +42,7 @@ def command(
     Several FILES, such as a table of clients and a table of rounds, make one trace.
     """
     options = {name: value for name, value in locals().items() if name not in _OWN}
-    from tracekit.storage import save
+    from tracekit.format import save
     from tracekit_formats import import_trace
     from tracekit_formats.names import natural
 

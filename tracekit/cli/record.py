@@ -61,7 +61,7 @@ def command(
     Nodes need only Flower. The SuperLink's machine needs tracekit, and the trace is written there.
     """
     from tracekit.wording import counted
-    from tracekit_flower.recorder.running import record_app, rounds_in
+    from tracekit_flower.recorder.command import record_app, rounds_in
 
     passed = {"--run-config": run_config, "--federation-config": federation_config}
     arguments = [*context.args, *(["--federation", federation] if federation else [])]

@@ -11,8 +11,8 @@ from tracekit.cli.progress import round_progress
 from tracekit.files import output_path
 
 if TYPE_CHECKING:
-    from tracekit.trace import Trace
-    from tracekit_flower.replaying.serving import Served
+    from tracekit.format.trace import Trace
+    from tracekit_flower.replays.server import Served
 
 _OWN = ("trace", "output", "dry_run", "force", "as_json")
 
@@ -55,11 +55,11 @@ def command(
 ) -> None:
     """Rebuild the chosen factors of a trace in a Flower simulation, and compare the result with it."""
     settings = {name: value for name, value in locals().items() if name not in _OWN}
-    from tracekit.storage import load
+    from tracekit.format import load
 
     path, source = output_path(output, "replay.h5", force=force, inputs=[trace]), load(trace)
-    from tracekit_flower.replaying.run import Output, run_replay
-    from tracekit_flower.replaying.settings import Settings
+    from tracekit_flower.replays.run import Output, run_replay
+    from tracekit_flower.replays.settings import Settings
 
     given = Settings(**settings)
     target = Output.checked(path, force, trace, given) if output else Output.writable(Path("replay.h5"))

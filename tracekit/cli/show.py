@@ -26,8 +26,8 @@ def command(
     """Summarize a trace: its clients and their label mixes, its rounds and its curves."""
     from tracekit.cli.client_table import print_clients
     from tracekit.cli.show_tables import print_each_round, print_fleet, print_metrics, print_rounds, print_run
+    from tracekit.format import load
     from tracekit.statistics import summarize
-    from tracekit.storage import load
 
     targets = [split_threshold("--target", text) for text in target or []]
     trace = load(path)

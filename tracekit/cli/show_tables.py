@@ -4,12 +4,12 @@ from pathlib import Path
 
 from tracekit.cli.console import out, plain
 from tracekit.cli.drawing import MOST_CURVES, heading, line, sparkline, table
+from tracekit.format.trace import Trace
 from tracekit.statistics import Summary
 from tracekit.statistics.descriptions import describe_origins, describe_rounds, describe_run, describe_size
 from tracekit.statistics.fleet import TITLES
 from tracekit.statistics.rounds import STATUSES, round_numbers, status_counts
 from tracekit.statistics.targets import Arrival
-from tracekit.trace import Trace
 from tracekit.wording import counted, duration, listed, measured, number, shortened
 
 _ARROWS = {True: " ↑", False: " ↓", None: ""}

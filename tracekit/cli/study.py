@@ -16,7 +16,7 @@ from tracekit.files import claim_folder
 from tracekit.wording import duration, measured, rough
 
 if TYPE_CHECKING:
-    from tracekit_flower.studying import Progress
+    from tracekit_flower.studies import Progress
 
 _OWN = ("traces", "output", "vary", "as_json")
 
@@ -71,7 +71,7 @@ def command(
     settings = {name: value for name, value in locals().items() if name not in _OWN}
     if vary and len(vary) > 1:
         raise typer.BadParameter("A study varies one setting. Run one study for each.", param_hint="--vary")
-    from tracekit_flower.studying import study
+    from tracekit_flower.studies import study
 
     folder = output or claim_folder(Path("study"))
     try:

@@ -21,7 +21,7 @@ def command(
     force: Force = False,
 ) -> None:
     """Make up a fleet: Dirichlet label counts, batch sizes of 16 to 128, and 1 to 7 local epochs."""
-    from tracekit.storage import save
+    from tracekit.format import save
     from tracekit.synthesis import synth
 
     output_path(output, "fleet.h5", force=force)  # A taken name is refused before the work.

@@ -11,7 +11,7 @@ from tracekit.cli.console import AsJson, out, plain, print_json, say
 from tracekit.errors import TracekitError
 
 if TYPE_CHECKING:
-    from tracekit.checks import Finding
+    from tracekit.format import Finding
 
 
 def command(
@@ -22,7 +22,7 @@ def command(
 
     Exits with 0 if all are valid, 1 if one is invalid, damaged or not a trace, and 2 if one cannot be opened.
     """
-    from tracekit.checks import validate
+    from tracekit.format import validate
 
     results: list[dict[str, Any]] = []
     for path in traces:

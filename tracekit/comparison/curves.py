@@ -5,11 +5,11 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tracekit.columns import Ints
 from tracekit.comparison.matching import match
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Curve, Trace
 from tracekit.statistics.labels import Floats
 from tracekit.statistics.metrics import Unit, best, converted, units_of, value_range
-from tracekit.trace import Curve, Trace
 from tracekit.wording import counted
 
 T = TypeVar("T")

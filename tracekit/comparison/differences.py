@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Column, Ints, Maps
 from tracekit.comparison.matching import unequal_entries
+from tracekit.format.columns import Column, Ints, Maps
 from tracekit.wording import shortened
 
 _NAMED_METRICS = 20

@@ -6,14 +6,14 @@ from itertools import product
 
 import numpy as np
 
-from tracekit.columns import Column, Ints, Maps, Table, Text, expect
 from tracekit.comparison.curves import Pair
 from tracekit.comparison.differences import Difference, contrast
 from tracekit.comparison.matching import common_codes, match, others, unequal, unequal_entries
+from tracekit.format.columns import Column, Ints, Maps, Table, Text, expect
+from tracekit.format.trace import Trace
 from tracekit.schema import Profile
 from tracekit.statistics.fleet import Spread, client_values, distribution_distance, spread_of
 from tracekit.statistics.labels import Mixes, mixes_of, sums
-from tracekit.trace import Trace
 from tracekit.wording import listed
 
 _FIELDS = [name for name in Profile.model_fields if name != "origins"]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.columns import Column, Ints, Lists, Maps, Mask, Numbers, Ragged, Table, Text, expect
+from tracekit.format.columns import Column, Ints, Lists, Maps, Mask, Numbers, Ragged, Table, Text, expect
 
 
 class Entries(NamedTuple):

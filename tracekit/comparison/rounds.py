@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Ints
 from tracekit.comparison.curves import Pair, span
 from tracekit.comparison.differences import Difference, contrast, metric_differences
 from tracekit.comparison.matching import common_codes, match, others, unequal
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Trace
 from tracekit.schema import RoundMetrics
 from tracekit.statistics.rounds import PHASES, Turnout, round_numbers, turnout
-from tracekit.trace import Trace
 
 _OUTCOMES = {"status": "status", "weight": "aggregation weight", "steps": "steps"}
 

@@ -10,10 +10,10 @@ from tracekit.comparison.gates import Gate, judge
 from tracekit.comparison.rounds import ParticipationDiff, compare_rounds
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
+from tracekit.format import as_trace
+from tracekit.format.trace import Trace
 from tracekit.statistics.metrics import find_metric
 from tracekit.statistics.rounds import Costs, alignment, costs, round_numbers
-from tracekit.storage import as_trace
-from tracekit.trace import Trace
 
 
 @dataclass(frozen=True)

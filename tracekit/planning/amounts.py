@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tracekit.columns import Ints
 from tracekit.errors import TracekitError
+from tracekit.format.columns import Ints
 from tracekit.planning.fleet import Fleet
 from tracekit.planning.limits import MAX_SAMPLES
 from tracekit.planning.rounding import Floats, nearest

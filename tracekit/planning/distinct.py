@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from tracekit.columns import Ints
+from tracekit.format.columns import Ints
 from tracekit.planning.rounding import blocks, places_in_runs
 from tracekit.planning.shares import run_starts
 from tracekit.seeds import derive_seed

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tracekit.errors import TracekitError
-from tracekit.trace import Trace
+from tracekit.format.trace import Trace
 
 Names = str | Sequence[str] | None
 

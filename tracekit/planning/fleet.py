@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from tracekit.columns import Ints, Numbers, Table, Text, expect
-from tracekit.encoding import offsets_of
 from tracekit.errors import InvalidTraceError, TracekitError
+from tracekit.format.columns import Ints, Numbers, Table, Text, expect
+from tracekit.format.encoding import offsets_of
+from tracekit.format.trace import Trace
 from tracekit.planning.labels import label_order
 from tracekit.planning.rounding import Floats, places_in_runs, row_sums
 from tracekit.seeds import derive_seed
-from tracekit.trace import Trace
 
 _FIELDS = ("batch_size", "epochs", "accumulation", "volume", "eval_volume", "distinct_labels")
 

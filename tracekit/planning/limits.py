@@ -3,8 +3,8 @@
 import math
 from numbers import Integral, Real
 
-from tracekit.checks import limits as trace_limits
 from tracekit.errors import TracekitError
+from tracekit.format import limits as trace_limits
 
 # Of any plan, whose dry run must be a trace that can be stored.
 MAX_ROUNDS = trace_limits.ROUNDS - 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from tracekit.columns import Ints, Mask
+from tracekit.format.columns import Ints, Mask
 from tracekit.planning import rounding
 from tracekit.planning.amounts import unknown_note, volumes
 from tracekit.planning.distinct import spread_evenly

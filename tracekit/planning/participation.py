@@ -6,14 +6,14 @@ from typing import get_args
 
 import numpy as np
 
-from tracekit.columns import Ints
 from tracekit.errors import InvalidTraceError, TracekitError
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Trace
 from tracekit.planning.fleet import Roster, matches
 from tracekit.planning.limits import MAX_ROUNDS
 from tracekit.planning.rounding import nearest
 from tracekit.schema import Phase, Status
 from tracekit.seeds import derive_seed
-from tracekit.trace import Trace
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 STATUSES: tuple[Status, ...] = get_args(Status)

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracekit.columns import Ints, Text
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
+from tracekit.format import as_trace, fingerprint
+from tracekit.format.columns import Ints, Text
+from tracekit.format.trace import Trace
 from tracekit.planning import amounts, limits
 from tracekit.planning.factors import FACTORS, Names, available_factors, choose_factors, knows
 from tracekit.planning.fleet import read_fleet, resample
@@ -20,8 +22,6 @@ from tracekit.planning.shares import lay_out
 from tracekit.planning.speeds import training_work
 from tracekit.planning.supply import Classes, check_classes, find_supply
 from tracekit.planning.timing import Clock, evaluation_work, read_speeds, server_times
-from tracekit.storage import as_trace, fingerprint
-from tracekit.trace import Trace
 from tracekit.wording import counted
 
 

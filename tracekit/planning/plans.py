@@ -9,8 +9,9 @@ from typing import Literal, overload
 
 import numpy as np
 
-from tracekit.columns import Ints
 from tracekit.errors import TracekitError
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Trace
 from tracekit.planning import limits
 from tracekit.planning.assignments import Assignment, Turn
 from tracekit.planning.fleet import Roster
@@ -20,7 +21,6 @@ from tracekit.planning.shares import Shares
 from tracekit.planning.supply import Supply
 from tracekit.planning.timing import Clock
 from tracekit.schema import Phase
-from tracekit.trace import Trace
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,15 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from tracekit.columns import Column, Ints, Lists, Maps, Numbers, Table, Text
-from tracekit.encoding import complete, offsets_of
+from tracekit.format.columns import Column, Ints, Lists, Maps, Numbers, Table, Text
+from tracekit.format.encoding import complete, offsets_of, shape_of
+from tracekit.format.trace import Trace
 from tracekit.planning.fleet import matches
 from tracekit.planning.participation import PHASES, STATUSES
 from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import row_sums
 from tracekit.schema import Change, Client, ClientRound, Round, Run
-from tracekit.shapes import shape_of
-from tracekit.trace import Trace
 
 
 def preview(plan: Plan) -> Trace:

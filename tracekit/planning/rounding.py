@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, vstack
 
-from tracekit.columns import Ints
-from tracekit.encoding import offsets_of
+from tracekit.format.columns import Ints
+from tracekit.format.encoding import offsets_of
 
 Floats = NDArray[np.float64]
 _BLOCK_CELLS = 1 << 20

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from tracekit.columns import Ints
-from tracekit.encoding import offsets_of
+from tracekit.format.columns import Ints
+from tracekit.format.encoding import offsets_of
 from tracekit.planning.assignments import Share
 from tracekit.planning.rounding import entry_rows
 

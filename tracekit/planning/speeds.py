@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Ints
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Trace
 from tracekit.planning.participation import OK, Picks
 from tracekit.planning.rounding import Floats
-from tracekit.trace import Trace
 
 # A trace rarely has one client at two batch sizes, so what a step costs beyond its samples is assumed, not fitted.
 SAMPLES_PER_STEP = 16

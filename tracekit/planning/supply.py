@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Ints
 from tracekit.errors import TracekitError, check_type
+from tracekit.format.columns import Ints
 from tracekit.planning.fleet import Fleet
 from tracekit.planning.labels import LabelMap, map_labels
 from tracekit.planning.limits import MAX_SAMPLES, check_whole

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Ints
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Trace
 from tracekit.planning import amounts
 from tracekit.planning.fleet import Fleet, Roster
 from tracekit.planning.participation import LOST, NEVER, OK, TIMEOUT, Picks
 from tracekit.planning.rounding import Floats
 from tracekit.planning.speeds import Speeds, measure, training_work
 from tracekit.schema import Phase
-from tracekit.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)

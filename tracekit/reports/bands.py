@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.columns import Ints
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Curve
 from tracekit.statistics.labels import Floats
-from tracekit.trace import Curve
 
 _WINDOW = 9
 # Matplotlib's axes overflow near the largest floats, which a diverging loss can reach.

@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from tracekit.comparison.matching import match
+from tracekit.format.trace import Curve, Trace
 from tracekit.reports.bands import Band, band_of
 from tracekit.reports.canvas import COLOURS, WIDTH, label, plain_logarithms, spans_magnitudes, whole_numbers
 from tracekit.reports.page import Plot
 from tracekit.statistics import alignment, display_scale, is_accuracy
 from tracekit.statistics.metrics import Unit, units_of
-from tracekit.trace import Curve, Trace
 
 ALIGNMENT = "update alignment"
 _MOST_METRICS = 8

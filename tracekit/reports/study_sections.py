@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tracekit.format import load
 from tracekit.reports.curve_plots import Series, curve_plots, curves_of, leading_metrics, units_by_series
 from tracekit.reports.fleet_plots import distribution_plot
 from tracekit.reports.gap_plots import Estimate, interval_figure, matrix_figure
@@ -15,7 +16,6 @@ from tracekit.reports.trace_sections import HOLDINGS, SETTINGS, fleet_sections
 from tracekit.statistics.fleet import client_values
 from tracekit.statistics.labels import mixes_of
 from tracekit.statistics.metrics import Unit, display_scale
-from tracekit.storage import load
 from tracekit.study.arms import REFERENCE
 from tracekit.study.intervals import describe_scope
 from tracekit.wording import counted, measured, rough

@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tracekit.columns import Ints
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Trace
 from tracekit.reports.canvas import AMBER, BLUE, RED, WIDTH, label, plain_logarithms, spans_magnitudes, whole_numbers
 from tracekit.reports.fleet_plots import NAMED_CLIENTS
 from tracekit.reports.page import Plot
 from tracekit.statistics.labels import Floats, sums
 from tracekit.statistics.rounds import STATUSES, round_numbers, status_counts
-from tracekit.trace import Trace
 from tracekit.wording import counted
 
 _CLOCKS = {"simulated_seconds": "simulated seconds", "round_trip_seconds": "round trip (s)", "seconds": "compute (s)"}

@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from tracekit.comparison import comparable, compare_curves
+from tracekit.format.trace import Trace
 from tracekit.reports.curve_plots import Series, curve_plots, curves_of, leading_metrics, units_by_series
 from tracekit.reports.fleet_plots import distribution_plot, mix_plot
 from tracekit.reports.gap_plots import matrix_figure
@@ -16,7 +17,6 @@ from tracekit.statistics.descriptions import describe_origins, describe_rounds, 
 from tracekit.statistics.fleet import TITLES, Figures, client_figures, client_values
 from tracekit.statistics.grids import evenly_by_volume
 from tracekit.statistics.labels import mixes_of
-from tracekit.trace import Trace
 from tracekit.wording import measured, number, shortened
 
 SETTINGS, HOLDINGS = ("batch_size", "epochs"), ("volume", "distinct_labels", "label_skew")

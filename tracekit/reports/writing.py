@@ -7,13 +7,13 @@ from pathlib import Path
 
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, numbered, output_path, write_atomically, write_numbered
+from tracekit.format import as_trace
+from tracekit.format.trace import Trace
 from tracekit.reports.canvas import house_style, rendered
 from tracekit.reports.page import Plot, Section, html
 from tracekit.reports.study_file import STUDY_FILE
 from tracekit.reports.study_sections import study_sections
 from tracekit.reports.trace_sections import trace_sections
-from tracekit.storage import as_trace
-from tracekit.trace import Trace
 from tracekit.wording import counted
 
 Input = Trace | PathLike

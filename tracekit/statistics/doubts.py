@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.columns import Ints, Mask, Numbers, Table, Text, expect
+from tracekit.format.columns import Ints, Mask, Numbers, Table, Text, expect
 
 EXACT, AT_LEAST, ABOUT = range(3)
 DOUBTFUL = ("partial", "suppressed", "noised", "unverified")

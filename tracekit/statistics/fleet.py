@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Ints
+from tracekit.format.columns import Ints
+from tracekit.format.trace import Trace
 from tracekit.statistics.doubts import ABOUT, DOUBTFUL, EXACT, SIGNS, count_totals, doubts_of, has_origin
 from tracekit.statistics.labels import Floats, Mixes
-from tracekit.trace import Trace
 from tracekit.wording import number
 
 TITLES = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Ints
+from tracekit.format.columns import Ints
 from tracekit.statistics.labels import Floats, Mixes, sums
 
 

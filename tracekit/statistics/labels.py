@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.columns import Ints, Numbers, expect
+from tracekit.format.columns import Ints, Numbers, expect
+from tracekit.format.trace import Trace
 from tracekit.statistics.doubts import DOUBTFUL, EXACT, count_totals, has_origin
-from tracekit.trace import Trace
 
 Floats = NDArray[np.float64]
 

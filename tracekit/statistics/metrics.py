@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tracekit.errors import TracekitError
-from tracekit.trace import Curve
+from tracekit.format.trace import Curve
 
 Unit = Literal["fraction", "percent"]
 

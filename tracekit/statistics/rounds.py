@@ -5,11 +5,11 @@ from typing import get_args
 
 import numpy as np
 
-from tracekit.columns import Ints, Numbers
+from tracekit.format.columns import Ints, Numbers
+from tracekit.format.trace import Curve, Trace
 from tracekit.schema import Phase, Status
 from tracekit.statistics.fleet import Spread, spread_of
 from tracekit.statistics.labels import Floats, sums
-from tracekit.trace import Curve, Trace
 
 PHASES: tuple[str, ...] = get_args(Phase)
 STATUSES: tuple[str, ...] = get_args(Status)

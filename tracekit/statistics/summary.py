@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from tracekit.columns import Text, expect
 from tracekit.errors import public
 from tracekit.files import PathLike
+from tracekit.format import as_trace
+from tracekit.format.columns import Text, expect
+from tracekit.format.trace import Curve, Trace
 from tracekit.statistics.doubts import AT_LEAST, EXACT, WORDS
 from tracekit.statistics.fleet import Spread, client_figures, client_values, spread_of
 from tracekit.statistics.labels import mixes_of
 from tracekit.statistics.metrics import Unit, best, higher_is_better, unit_of
 from tracekit.statistics.rounds import PHASES, Costs, Turnout, alignment, costs, round_numbers, turnout
 from tracekit.statistics.targets import Arrival, time_to_target
-from tracekit.storage import as_trace
-from tracekit.trace import Curve, Trace
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.errors import TracekitError
+from tracekit.format.trace import Trace
 from tracekit.statistics.metrics import Unit, find_metric, higher_is_better, unit_of
 from tracekit.statistics.rounds import elapsed, round_numbers
-from tracekit.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Studies: which arms to run, and what their runs show. Running them is `tracekit_flower.studying`'s job."""
+"""Studies: which arms to run, and what their runs show. Running them is `tracekit_flower.studies`'s job."""

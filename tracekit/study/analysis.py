@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracekit.comparison import CurveDiff, compare_curves
+from tracekit.format.trace import Curve
 from tracekit.planning.factors import FACTORS
 from tracekit.statistics.labels import Floats
 from tracekit.statistics.metrics import Unit, best, converted, units_of
@@ -17,7 +18,6 @@ from tracekit.study.arms import EVERYTHING, REFERENCE, Arm, without
 from tracekit.study.intervals import Interval, paired_interval
 from tracekit.study.outcomes import Outcome
 from tracekit.study.variation import Variation
-from tracekit.trace import Curve
 
 
 @dataclass(frozen=True)

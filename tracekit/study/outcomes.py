@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns import Choice, expect
 from tracekit.errors import TracekitError
+from tracekit.format.columns import Choice, expect
+from tracekit.format.trace import Curve, Trace
 from tracekit.schema import Run
 from tracekit.statistics.metrics import converted, higher_is_better, is_accuracy, is_duration, unit_of
-from tracekit.trace import Curve, Trace
 
 _GROUPS = ("central", "evaluate", "train")
 

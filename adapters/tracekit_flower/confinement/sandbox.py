@@ -27,7 +27,7 @@ from tracekit.errors import ReplayError, TracekitError
 from tracekit_flower.confinement import audit, seccomp
 from tracekit_flower.confinement.mirror import MOST_BYTES
 from tracekit_flower.confinement.rules import Action, Rules
-from tracekit_flower.engines import notes, nursery, workers
+from tracekit_flower.engines import logs, nursery, workers
 from tracekit_flower.engines.briefing import Briefing, brief
 from tracekit_flower.engines.lines import BROKEN, Line
 from tracekit_flower.engines.processes import ONE_THREAD, usable_cores
@@ -232,7 +232,7 @@ def _run(pickled: bytes, callbacks: int, level: int, line: Line) -> None:
         return line.receive()
 
     def run() -> Any:
-        with notes.forwarded(lambda record: speaker.submit(line.send, ("note", record)), level):
+        with logs.forwarded(lambda record: speaker.submit(line.send, ("note", record)), level):
             return pickle.loads(pickled)(*(partial(call_back, number) for number in range(callbacks)))
 
     # One thread does all the talking, so that neither the app's threads nor Ctrl-C can split a message.

@@ -13,8 +13,8 @@ from uuid import uuid4
 
 import cloudpickle
 
-from tracekit_flower.engines import notes
-from tracekit_flower.engines.hosting import Host
+from tracekit_flower.engines import logs
+from tracekit_flower.engines.host import Host
 from tracekit_flower.engines.processes import ONE_THREAD, environment
 
 
@@ -56,7 +56,7 @@ def brief(function: Callable[..., Any], nodes: int) -> Briefing:
         function=cloudpickle.dumps(function),
         nodes=nodes,
         batched=getattr(function, "batched", False),
-        log_level=notes.flower_log_level(),
+        log_level=logs.flower_log_level(),
         folder=Path.cwd(),
         path=list(sys.path),
         environment={**environment(), **ONE_THREAD},

@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from tracekit.errors import TracekitError
-from tracekit_flower.engines.notes import flower_log_level, quiet_flower
+from tracekit_flower.engines.logs import flower_log_level, quiet_flower
 from tracekit_flower.engines.processes import usable_cores
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from tracekit.errors import ReplayError
-from tracekit_flower.engines import notes
+from tracekit_flower.engines import logs
 from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.relay import RelayApp, RelayGrid
 
@@ -54,10 +54,10 @@ def _serve(folder: Path, inner: Grid) -> None:
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)  # Flower's own handler exits at once.
             report("process", os.getpid())
-            with notes.forwarded(lambda record: report("log", record), logging.DEBUG):
+            with logs.forwarded(lambda record: report("log", record), logging.DEBUG):
                 briefing = pickle.loads((folder / SERVER).read_bytes())
                 server = briefing.load()
-                grid = RelayGrid(inner, briefing.nodes, _POLL_SECONDS, notes.Echo())
+                grid = RelayGrid(inner, briefing.nodes, _POLL_SECONDS, logs.Echo())
                 report("online")
                 with on_interrupt(grid.stop):
                     result = server(grid)

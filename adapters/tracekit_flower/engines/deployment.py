@@ -20,7 +20,7 @@ from flwr.serverapp import Grid
 from tracekit.errors import ReplayError, TracekitError
 from tracekit_flower.engines import deployed
 from tracekit_flower.engines.briefing import brief
-from tracekit_flower.engines.hosting import node_config
+from tracekit_flower.engines.host import node_config
 from tracekit_flower.engines.processes import failure
 from tracekit_flower.engines.superlink import LocalSuperLink, local_superlink
 

@@ -17,7 +17,8 @@ import grpc
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from tracekit_flower.engines import internals, notes
+from tracekit_flower import compat
+from tracekit_flower.engines import logs
 from tracekit_flower.engines.briefing import Briefing
 from tracekit_flower.engines.lines import Line
 from tracekit_flower.engines.processes import NO_CALLS_HOME, ONE_THREAD
@@ -120,9 +121,9 @@ def _simulate(briefing: Briefing, at_once: int | None, line: Line) -> None:
 
 
 def _relay(inner: Grid, nodes: int, at_once: int, line: Line) -> None:
-    said: list[notes.Note] = []
+    said: list[logs.Note] = []
     grid = RelayGrid(inner, nodes, _POLL_SECONDS, said.extend)
-    waiting: deque[tuple[int, internals.Packed]] = deque()
+    waiting: deque[tuple[int, compat.Packed]] = deque()
     numbers: dict[str, int] = {}
 
     def listen() -> None:
@@ -133,9 +134,9 @@ def _relay(inner: Grid, nodes: int, at_once: int, line: Line) -> None:
     line.send(None)
     while True:
         going = [waiting.popleft() for _ in range(min(len(waiting), at_once - len(numbers)))]
-        keys = grid.push_messages([internals.unpack(packed) for _, packed in going])
+        keys = grid.push_messages([compat.unpack(packed) for _, packed in going])
         numbers.update(zip(keys, (number for number, _ in going), strict=True))
         time.sleep(_POLL_SECONDS)
         if replies := grid.pull_messages(list(numbers)):
-            line.send(([(numbers.pop(r.metadata.reply_to_message_id), internals.pack(r)) for r in replies], said))
+            line.send(([(numbers.pop(r.metadata.reply_to_message_id), compat.pack(r)) for r in replies], said))
             said.clear()

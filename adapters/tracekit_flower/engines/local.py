@@ -9,10 +9,11 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from tracekit_flower.engines import internals, notes, workers
+from tracekit_flower import compat
+from tracekit_flower.compat import Packed, Records
+from tracekit_flower.engines import logs, workers
 from tracekit_flower.engines.briefing import brief
-from tracekit_flower.engines.hosting import Answers, Host
-from tracekit_flower.engines.internals import Packed, Records
+from tracekit_flower.engines.host import Answers, Host
 from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.lines import BROKEN
 from tracekit_flower.engines.mailbox import Job, Mailbox
@@ -26,7 +27,7 @@ _DIED = "The client's process died. It crashed, exited, or was killed (if memory
 def run(server: Callable[[Grid], T], client: Callable[[], ClientApp], nodes: int, size: int | None) -> T:
     size = min(size or usable_cores(), nodes)
     kind = _Inline if size == 1 and not getattr(client, "isolated", False) else _Pooled
-    with internals.server_identity():
+    with compat.server_identity():
         grid = kind(client, nodes, size)
         try:
             grid.open()
@@ -58,10 +59,10 @@ class _LocalGrid(Mailbox):
         return [(job.message, self._states.get(job.node, [])) for job in batch]
 
     def deliver(self, batch: Sequence[Job], answers: Answers) -> None:
-        replies = [internals.unpack(packed) for packed, _ in answers.replies]
+        replies = [compat.unpack(packed) for packed, _ in answers.replies]
         with self.lock:
             for job, reply, (_, state) in zip(batch, replies, answers.replies, strict=True):
-                internals.stamp(reply)
+                compat.stamp(reply)
                 if job.reply is None and reply.metadata.created_at < job.expires:
                     job.reply = reply
                 if state:
@@ -101,7 +102,7 @@ class _Pooled(_LocalGrid):
         self._posted = threading.Condition(self.lock)
         self._workers: dict[int, workers.Worker] = {}
         self._busy: set[int] = set()
-        self._echo = notes.Echo()
+        self._echo = logs.Echo()
         self._threads: list[threading.Thread] = []
         self._briefing = brief(self.client, len(self.node_ids))
         for seat in range(self.schedule.workers):
@@ -185,6 +186,6 @@ class _Pooled(_LocalGrid):
             if len(batch) > 1:
                 self.schedule.split(batch)
             elif batch:
-                batch[0].reply = batch[0].failure(internals.CRASHED, _DIED)
+                batch[0].reply = batch[0].failure(compat.CRASHED, _DIED)
                 self.schedule.finish(batch)
                 self.changed.notify_all()

@@ -12,8 +12,8 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from tracekit.errors import ReplayError
-from tracekit_flower.engines import internals
-from tracekit_flower.engines.internals import Packed
+from tracekit_flower import compat
+from tracekit_flower.compat import Packed
 
 # Callers of `pull_messages` sleep between tries. Waiting a moment here saves them that when clients are quick.
 _PULL_SECONDS = 0.02
@@ -32,17 +32,17 @@ class Job:
     reply: Message | None = None
 
     def failure(self, code: int, reason: str) -> Message:
-        return internals.error_reply(internals.unpack(self.message), code, reason)
+        return compat.error_reply(compat.unpack(self.message), code, reason)
 
 
 class Mailbox(Grid):
     """A thread-safe Grid. A subclass carries the jobs: it sets each one's `reply` and notifies `changed`."""
 
     def __init__(self, nodes: int) -> None:
-        self.node_ids = range(internals.FIRST_NODE, internals.FIRST_NODE + nodes)
+        self.node_ids = range(compat.FIRST_NODE, compat.FIRST_NODE + nodes)
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
-        self._run = internals.new_run()
+        self._run = compat.new_run()
         self._jobs: dict[str, Job] = {}
         self._stopped: BaseException | None = None
 
@@ -61,7 +61,7 @@ class Mailbox(Grid):
 
     def receive(self, job: Job, reply: Message) -> None:
         """Take a reply that has just come over a network, and date it now, so that round trips are real."""
-        reply = internals.reply_like(reply, internals.unpack(job.message))
+        reply = compat.reply_like(reply, compat.unpack(job.message))
         with self.changed:
             if job.reply is None and time.time() < job.expires:
                 job.reply = reply
@@ -110,13 +110,13 @@ class Mailbox(Grid):
             raise self._stopped
         jobs, seen = {}, dict[int, Any]()
         for message in list(messages):  # The list keeps alive the records whose addresses `seen` holds.
-            key, about = internals.stamp(message), message.metadata
+            key, about = compat.stamp(message), message.metadata
             expires = about.created_at + about.ttl
-            job = jobs[key] = Job(internals.pack(message, seen), about.dst_node_id, about.message_type, expires)
+            job = jobs[key] = Job(compat.pack(message, seen), about.dst_node_id, about.message_type, expires)
             if job.node in self.node_ids:
                 job.cost = self.cost(message)
             else:
-                job.reply = job.failure(internals.UNREACHABLE, f"There is no node {job.node}.")
+                job.reply = job.failure(compat.UNREACHABLE, f"There is no node {job.node}.")
         self.post([job for job in jobs.values() if job.reply is None], deadline)
         return jobs
 
@@ -127,7 +127,7 @@ class Mailbox(Grid):
                     raise self._stopped
                 now = time.time()
                 if now >= job.expires:
-                    job.reply = job.failure(internals.EXPIRED, "The message expired before its node replied.")
+                    job.reply = job.failure(compat.EXPIRED, "The message expired before its node replied.")
                 elif now >= deadline:
                     break
                 else:

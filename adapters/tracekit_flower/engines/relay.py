@@ -13,10 +13,11 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from tracekit_flower.engines import internals, notes
+from tracekit_flower import compat
+from tracekit_flower.engines import logs
 from tracekit_flower.engines.briefing import Briefing
-from tracekit_flower.engines.grids import GridWrapper
-from tracekit_flower.engines.hosting import Host
+from tracekit_flower.engines.host import Host
+from tracekit_flower.grid_wrapper import GridWrapper
 
 # An extra record that the other end takes out: our number for the node on the way there, and notes on the way back.
 _KEY = "tracekit.engine"
@@ -30,7 +31,7 @@ def addressed(message: Message, node: int) -> Message:
     return Message(content, node, about.message_type, ttl=about.ttl, group_id=about.group_id)
 
 
-def take_notes(reply: Message) -> list[notes.Note]:
+def take_notes(reply: Message) -> list[logs.Note]:
     record = reply.content.pop(_KEY, None) if reply.has_content() else None
     return [] if record is None else [(level, text) for level, text in json.loads(str(record["notes"]))]
 
@@ -43,15 +44,15 @@ class RelayApp(ClientApp):
         self.briefing = briefing
 
     def __call__(self, message: Message, context: Context) -> Message:
-        inward = internals.unpack(internals.pack(message))
-        internals.readdress(inward, dst_node_id=inward.content.pop(_KEY)["node"])
-        said: list[notes.Note] = []
-        with notes.collected(said):
-            [(packed, state)] = self.host().answer([(internals.pack(inward), internals.pack_records(context.state))])[0]
+        inward = compat.unpack(compat.pack(message))
+        compat.readdress(inward, dst_node_id=inward.content.pop(_KEY)["node"])
+        said: list[logs.Note] = []
+        with logs.collected(said):
+            [(packed, state)] = self.host().answer([(compat.pack(inward), compat.pack_records(context.state))])[0]
         if state is not None:
-            context.state = internals.unpack_records(state)
-        reply = internals.unpack(packed)
-        internals.readdress(reply, src_node_id=message.metadata.dst_node_id, message_id="")
+            context.state = compat.unpack_records(state)
+        reply = compat.unpack(packed)
+        compat.readdress(reply, src_node_id=message.metadata.dst_node_id, message_id="")
         if said and reply.has_content():
             reply.content[_KEY] = ConfigRecord({"notes": json.dumps(said)})
         return reply
@@ -65,12 +66,12 @@ class RelayApp(ClientApp):
 class RelayGrid(GridWrapper):
     """Stands in front of a Grid of Flower's whose nodes run a RelayApp. Making one waits until all are online."""
 
-    def __init__(self, inner: Grid, nodes: int, poll_seconds: float, echo: Callable[[list[notes.Note]], None]) -> None:
+    def __init__(self, inner: Grid, nodes: int, poll_seconds: float, echo: Callable[[list[logs.Note]], None]) -> None:
         super().__init__(inner)
         self._poll_seconds, self._echo = poll_seconds, echo
         while len(online := sorted(inner.get_node_ids())) < nodes:
             time.sleep(poll_seconds)
-        self._theirs = dict(enumerate(online, start=internals.FIRST_NODE))
+        self._theirs = dict(enumerate(online, start=compat.FIRST_NODE))
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
         self._refused: dict[str, Message] = {}
         self._stopped: BaseException | None = None
@@ -95,11 +96,11 @@ class RelayGrid(GridWrapper):
         accepted = set(self.inner.push_messages(list(outgoing.values()))) if outgoing else set()
         for index, message in enumerate(messages):
             if index in outgoing and (key := outgoing[index].metadata.message_id) in accepted:
-                internals.readdress(message, message_id=key)
+                compat.readdress(message, message_id=key)
             else:
-                key = internals.stamp(message)
+                key = compat.stamp(message)
                 reason = f"There is no node {message.metadata.dst_node_id}."
-                self._refused[key] = internals.error_reply(message, internals.UNREACHABLE, reason)
+                self._refused[key] = compat.error_reply(message, compat.UNREACHABLE, reason)
         return [message.metadata.message_id for message in messages]
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
@@ -110,7 +111,7 @@ class RelayGrid(GridWrapper):
         awaited = [key for key in asked if key not in replies]
         for reply in self.inner.pull_messages(awaited) if awaited else ():
             source = reply.metadata.src_node_id
-            internals.readdress(reply, src_node_id=self._ours.get(source, source))
+            compat.readdress(reply, src_node_id=self._ours.get(source, source))
             self._echo(take_notes(reply))
             replies[reply.metadata.reply_to_message_id] = reply
         return [replies[key] for key in asked if key in replies]

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tracekit_flower.engines import internals, notes
+from tracekit_flower import compat
+from tracekit_flower.engines import logs
 from tracekit_flower.engines.briefing import Briefing
 from tracekit_flower.engines.lines import BROKEN, Line
 
@@ -20,20 +21,20 @@ def serve(descriptor: int) -> None:
     line = Line(socket.socket(fileno=_own(descriptor)))
     faulthandler.enable()
     _reseed()
-    said: list[notes.Note] = []
-    with internals.server_identity():
+    said: list[logs.Note] = []
+    with compat.server_identity():
         while True:
             try:
                 request: Briefing | Callable[[Line], None] | list[Any] = line.receive()
             except BROKEN:
                 return
             if isinstance(request, Briefing):
-                with notes.collected(said):
+                with logs.collected(said):
                     host = request.host()
             elif callable(request):
                 request(line)
             else:
-                with notes.collected(said):
+                with logs.collected(said):
                     answers = host.answer(request)
                 sys.stdout.flush()
                 try:

@@ -18,7 +18,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from tracekit.errors import TracekitError
-from tracekit_flower.engines import driver, internals, notes, shipping
+from tracekit_flower import compat
+from tracekit_flower.engines import driver, logs, shipping
 from tracekit_flower.engines.briefing import brief
 from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.lines import BROKEN, Line
@@ -51,7 +52,7 @@ def run(
         worker = Worker(scratch, modules=[])
         try:
             _start(worker.line, driver.Orders(briefing, scratch, workers, address, packages), log)
-            with internals.server_identity():
+            with compat.server_identity():
                 grid = _BridgeGrid(nodes, worker.line, log)
                 try:
                     with on_interrupt(grid.stop):
@@ -100,14 +101,14 @@ class _BridgeGrid(Mailbox):
                 self.listener.join()  # It says why.
 
     def _listen(self) -> None:
-        echo = notes.Echo()
+        echo = logs.Echo()
         try:
             while True:
                 replies, said = self._line.receive()
                 echo(said)
                 while replies:
                     number, packed = replies.pop()
-                    self.receive(self._away.pop(number), internals.unpack(packed))
+                    self.receive(self._away.pop(number), compat.unpack(packed))
         except BROKEN:
             self.stop(failure("Flower's simulation runtime stopped.", self._log))
         except BaseException as error:

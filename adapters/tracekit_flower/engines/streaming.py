@@ -22,7 +22,8 @@ from flwr.serverapp import Grid
 from grpc import RpcError
 
 from tracekit.errors import ReplayError, TracekitError
-from tracekit_flower.engines import internals, notes, nursery, relay
+from tracekit_flower import compat
+from tracekit_flower.engines import logs, nursery, relay
 from tracekit_flower.engines.briefing import Briefing, brief
 from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.lines import BROKEN, Line
@@ -43,7 +44,7 @@ def run(server: Callable[[Grid], T], client: Callable[[], ClientApp], nodes: int
             "Use fewer clients, or `tracekit replay`."
         )
     briefing = replace(brief(client, nodes), batched=False)
-    with free_address() as address, internals.server_identity(), internals.tame_start_server():
+    with free_address() as address, compat.server_identity(), compat.tame_start_server():
         shim = _ServerShim(server, briefing, address)
         start_server(server_address=address, server=shim)
     return shim.outcome.result()
@@ -75,7 +76,7 @@ class _ServerShim(Server):
     def _gather(self, stack: ExitStack) -> dict[int, ClientProxy]:
         workers = []
         try:
-            for node in range(internals.FIRST_NODE, internals.FIRST_NODE + self.briefing.nodes):
+            for node in range(compat.FIRST_NODE, compat.FIRST_NODE + self.briefing.nodes):
                 workers.append(worker := Worker(modules=[__name__, *nursery.shareable()]))
                 stack.callback(worker.kill)
                 worker.line.send(partial(_connect, self.briefing, self.address, node))
@@ -97,7 +98,7 @@ class _StreamGrid(Mailbox):
         self._proxies = proxies
         self._threads = {node: ThreadPoolExecutor(1, "tracekit-node") for node in proxies}
         self._lost: set[int] = set()
-        self._echo = notes.Echo()
+        self._echo = logs.Echo()
 
     def close(self) -> None:
         self.stop()
@@ -113,13 +114,13 @@ class _StreamGrid(Mailbox):
 
     def _carry(self, job: Job) -> None:
         try:
-            message = relay.addressed(internals.unpack(job.message), job.node)
-            ins = FitIns(Parameters([internals.to_bytes(message)], "message"), {})
-            reply = internals.from_bytes(self._proxies[job.node].fit(ins, None, None).parameters.tensors[0])
+            message = relay.addressed(compat.unpack(job.message), job.node)
+            ins = FitIns(Parameters([compat.to_bytes(message)], "message"), {})
+            reply = compat.from_bytes(self._proxies[job.node].fit(ins, None, None).parameters.tensors[0])
             self._echo(relay.take_notes(reply))
         except Exception as error:
             self._lost.add(job.node)
-            reply = job.failure(internals.UNREACHABLE, f"The client's process died or lost its connection: {error!r}")
+            reply = job.failure(compat.UNREACHABLE, f"The client's process died or lost its connection: {error!r}")
         self.receive(job, reply)
 
 
@@ -127,14 +128,14 @@ class _ClientShim(Client):
     def __init__(self, briefing: Briefing, node: int) -> None:
         self._app = relay.RelayApp(briefing)
         self._app.host()  # Loading the app is no part of the first round trip.
-        self._node = Context(internals.RUN_ID, node, {}, RecordDict(), {})
+        self._node = Context(compat.RUN_ID, node, {}, RecordDict(), {})
 
     def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
         return GetPropertiesRes(_OK, {"node": self._node.node_id})
 
     def fit(self, ins: FitIns) -> FitRes:
-        reply = self._app(internals.from_bytes(ins.parameters.tensors[0]), self._node)
-        return FitRes(_OK, Parameters([internals.to_bytes(reply)], "message"), 0, {})
+        reply = self._app(compat.from_bytes(ins.parameters.tensors[0]), self._node)
+        return FitRes(_OK, Parameters([compat.to_bytes(reply)], "message"), 0, {})
 
 
 def _connect(briefing: Briefing, address: str, node: int, line: Line) -> None:

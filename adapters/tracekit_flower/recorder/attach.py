@@ -15,14 +15,14 @@ from flwr.serverapp.strategy import Strategy
 
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
-from tracekit_flower.probe import record_client
-from tracekit_flower.probe.patches import Shared, intercepted, patched
-from tracekit_flower.recorder.grid import is_simulated
-from tracekit_flower.recorder.hooks import own_watcher
+from tracekit.patches import Shared, intercepted, patched
+from tracekit_flower.recorder.client import record_client
 from tracekit_flower.recorder.options import Options, recording
-from tracekit_flower.recorder.proxies import is_simulation, watch_proxies
-from tracekit_flower.recorder.recorder import Recorder
-from tracekit_flower.recorder.watcher import layers, with_argument
+from tracekit_flower.recorder.server.grid import is_simulated
+from tracekit_flower.recorder.server.hooks import own_watcher
+from tracekit_flower.recorder.server.proxies import is_simulation, watch_proxies
+from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.recorder.server.watcher import layers, with_argument
 
 App = TypeVar("App")
 
@@ -41,7 +41,7 @@ def record(app: App, path: PathLike | None = None, **options: Any) -> App:
         On the server: `keep_config`, the keys of the run configuration whose strings are kept; `dataset` and
         `workload`, the names of the data set and of the model; `keep_labels` and `keep_update_norms`, to keep those
         under a strategy that applies differential privacy; `roll_call`, to ask recorded clients for their ids before
-        round 1. On a client: the options of `tracekit_flower.probe.record_client`.
+        round 1. On a client: the options of `tracekit_flower.recorder.client.record_client`.
     """
     if not isinstance(app, ServerApp | Strategy | LegacyStrategy):
         if path is not None:

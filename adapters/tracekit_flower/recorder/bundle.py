@@ -1,9 +1,12 @@
 """A copy of an app that has the recorder attached, and needs nothing but Flower on the nodes."""
 
+import ast
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +14,7 @@ import tomli_w
 from pathspec import GitIgnoreSpec
 
 from tracekit.errors import TracekitError
-from tracekit_flower import probe
-from tracekit_flower.overrides import read_toml
+from tracekit_flower.config import read_toml
 
 PACKAGE = "tracekit_bundle"
 # What Flower packs, and which must therefore be a real file. The rest may be gigabytes of data, and is linked.
@@ -25,7 +27,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType
 
-from .probe import declare, record_client
+from tracekit_bundle.tracekit_flower.recorder.client import declare, record_client
 
 if "tracekit_flower" not in sys.modules and find_spec("tracekit_flower") is None:
     # This node has only Flower, so the recorder's names, which the app may import, are supplied here.
@@ -71,8 +73,7 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
     _mirror(app, target, lambda entry: ignored.match_file(f"{entry.relative_to(app)}{'/' * entry.is_dir()}"))
 
     package = target / PACKAGE
-    shutil.copytree(Path(probe.__file__).parent, package / "probe", ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "__init__.py").touch()
+    vendor(["tracekit_flower.recorder.client"], package)
     for name, source, options in (("clientapp", _CLIENT, client), ("serverapp", _SERVER, server)):
         (package / f"{name}.py").write_text(source.format(reference=components[name], options=dict(options)), "utf-8")
         components[name] = f"{PACKAGE}.{name}:app"
@@ -83,6 +84,35 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
     exceptions = "".join(f"\n!/{path}\n!**/{target.name}/{path}" for path in kept)
     _replace(target / ".gitignore", rules + os.fsencode(exceptions))
     _replace(target / "pyproject.toml", tomli_w.dumps(project).encode())
+
+
+def vendor(modules: Sequence[str], package: Path) -> None:
+    """Copy `modules`, and those of ours that they import, into `package`, where they import each other."""
+    pending, copied = list(modules), set()
+    while pending:
+        name = pending.pop()
+        spec = find_spec(name)
+        if name in copied or spec is None or spec.origin is None:
+            continue
+        copied.add(name)
+        source = Path(spec.origin).read_text("utf-8")
+        pending += _imported_by(source)
+        file = package.joinpath(*name.split("."))
+        file = file / "__init__.py" if spec.submodule_search_locations else file.with_suffix(".py")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(re.sub(r"(?m)^( *from )(?=tracekit)", rf"\1{package.name}.", source), "utf-8")
+    for folder in (package, *filter(Path.is_dir, package.rglob("*"))):
+        (folder / "__init__.py").touch()
+
+
+def _imported_by(source: str) -> Iterator[str]:
+    """The modules of ours that `source` imports."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("tracekit"):
+            is_package = hasattr(import_module(node.module), "__path__")
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if is_package and find_spec(submodule) else node.module
 
 
 def _replace(path: Path, content: bytes) -> None:

@@ -12,9 +12,9 @@ from tracekit.errors import TracekitError
 from tracekit.files import PathLike
 from tracekit.schema import Run
 from tracekit.wording import counted
-from tracekit_flower.recorder import values
-from tracekit_flower.recorder.notes import in_flower_log, logger
-from tracekit_flower.recorder.recorder import Recorder
+from tracekit_flower.recorder.server import values
+from tracekit_flower.recorder.server.notes import in_flower_log, logger
+from tracekit_flower.recorder.server.recorder import Recorder
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from flwr.serverapp import Grid, ServerApp
 
 from tracekit.files import write_atomically
 from tracekit_flower.recorder.attach import RecordedServerApp
-from tracekit_flower.recorder.notes import in_flower_log, logger
 from tracekit_flower.recorder.options import Options
-from tracekit_flower.recorder.recorder import Recorder
+from tracekit_flower.recorder.server.notes import in_flower_log, logger
+from tracekit_flower.recorder.server.recorder import Recorder
 
 MARK = "tracekit-status "
 OUTPUT_FILE, STATUS_FILE = "output", "status.json"

@@ -1,77 +1,139 @@
-"""The clients' mean update, summed reply by reply so that it takes the memory of one model."""
+"""The size of a client's update, from the serialized arrays that it was sent and that it returns."""
 
+import io
 import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from flwr.app import Message
 
-from tracekit_flower.probe.updates import Model, Pairs, distance, dot, pairs
-from tracekit_flower.recorder.reports import Report
+Model = Mapping[str, bytes]
+"""Serialized arrays by name. These are the app's own bytes, never copies."""
+
+Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
+"""Each array as it was sent and as it was returned."""
+
+_CHUNK = 1 << 16
+_NO_MODEL = re.compile("delta|diff(?!usion)|grad|update(?!d)", re.IGNORECASE)
+# Arrays of one size are told apart by their first values, and compared in groups of bounded size.
+_HEAD, _GROUP = 64, 256
 
 
-def _pairs(before: Model, after: Model) -> Pairs:
-    try:
-        return pairs(before, after)
-    except Exception:  # NumPy's header parser has no one error for bytes that are not an array.
+def models_in(message: Message) -> dict[str, Model]:
+    """References to the bytes, which outlast an app that empties or overwrites the message."""
+    return {
+        key: {name: array.data for name, array in record.items()}
+        for key, record in message.content.array_records.items()
+    }
+
+
+def legacy_model(carrier: Any) -> Model:
+    """The model in a legacy instruction or result, under the names that it has on a Grid."""
+    tensors = carrier.parameters.tensors if hasattr(carrier, "parameters") else ()
+    return {str(position): tensor for position, tensor in enumerate(tensors)}
+
+
+@lru_cache(maxsize=1024)
+def _layout(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+
+
+def view(data: bytes) -> np.ndarray | None:
+    """The array in `.npy` bytes, without a copy. None for anything else, such as serialized trees."""
+    if not data.startswith(b"\x93NUMPY\x01"):
+        return None
+    start = 10 + int.from_bytes(data[8:10], "little")
+    shape, fortran, dtype = _layout(data[8:start])
+    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran else "C")
+
+
+def pairs(before: Model, after: Model) -> Pairs:
+    """The floating-point arrays of two models, flat and by name. Empty unless the models correspond."""
+    if before.keys() != after.keys():
         return {}
+    found = {}
+    for name, data in after.items():
+        old, new = view(before[name]), view(data)
+        if old is None or new is None or old.shape != new.shape:
+            return {}
+        # Integer arrays are counters, such as BatchNorm's number of batches, and would swamp the weights.
+        if old.dtype.kind == new.dtype.kind == "f":
+            found[name] = (old.ravel(), new.ravel())
+    return found
 
 
-class MeanUpdate:
-    """The weighted mean of returned models minus the models sent."""
+def update_norm(sent: Mapping[str, Model], returned: Mapping[str, Model]) -> float | None:
+    """The L2 norm of the returned model minus the one sent. None unless what is returned is that model, trained."""
+    old_key, new_key = (next(iter(models)) if len(models) == 1 else "arrays" for models in (sent, returned))
+    if new_key != old_key and _NO_MODEL.search(new_key):
+        return None
+    return distance(pairs(sent.get(old_key, {}), returned.get(new_key, {})))
 
-    def __init__(self) -> None:
-        self.clients = 0
-        self._weight = 0.0
-        self._known = True
-        self._sums: dict[tuple[str, int], NDArray[np.float64]] = {}
 
-    def add(self, sent: Model, returned: Model, weight: float, report: Report | None = None) -> None:
-        """Add one client's update. If what it returned is not its model, the mean is unknown."""
-        if not returned:
-            return
-        arrays = _pairs(sent, returned)
-        if report is None or report.private:
-            self._known = self._known and distance(arrays) is not None
-        else:  # The client has looked already.
-            self._known = self._known and bool(arrays) and report.update_norm is not None
-        self.clients += 1
-        self._weight += weight
-        with np.errstate(all="ignore"):
-            for name, (old, new) in arrays.items():
-                update = np.subtract(new, old, dtype=np.float64)
-                update *= weight
-                if (key := (name, update.size)) in self._sums:
-                    self._sums[key] += update
-                else:
-                    self._sums[key] = update
+def distance(arrays: Pairs) -> float | None:
+    """How far training has moved a model. None if the returned arrays do not look like the sent ones, moved."""
+    if not arrays:
+        return None
+    with np.errstate(all="ignore"):
+        moved, is_model = _judged(arrays)
+        if not is_model:
+            # BatchNorm's variances follow the data, and may fall to a fraction of what was sent. The weights decide.
+            signed = {name: pair for name, pair in arrays.items() if not (np.minimum(*pair) > 0).all()}
+            most = 2 * sum(old.size for old, _ in signed.values()) > sum(old.size for old, _ in arrays.values())
+            is_model = most and len(signed) < len(arrays) and _judged(signed)[1]
+        return moved if is_model and not _is_reordered(arrays) else None
 
-    def norm(self) -> float | None:
-        if not self._weight or not self._known:
-            return None
-        with np.errstate(all="ignore"):
-            return math.sqrt(sum(dot(total, total) for total in self._sums.values())) / self._weight
 
-    def were_models(self, sent: Model, following: Model) -> bool | None:
-        """Whether the server took the replies for models, as it went from `sent` to `following`. None if in doubt.
+def _judged(arrays: Pairs) -> tuple[float, bool]:
+    """The distance, and whether it is that of a model.
 
-        It steps towards the mean of models, but along the mean of differences or gradients. This tells them apart where
-        a client's own arrays cannot, as in the rounds after a start from zero.
-        """
-        products = np.zeros((3, 3))
-        with np.errstate(all="ignore"):
-            for name, (old, new) in _pairs(sent, following).items():
-                if (name, old.size) in self._sums:
-                    towards = self._sums[name, old.size] / self._weight
-                    vectors = np.subtract(new, old, dtype=np.float64), towards, towards + old
-                    products += [[dot(first, second) for second in vectors] for first in vectors]
-            step, sizes = products[0, 0], products.diagonal()[1:]
-            if not 0 < step < math.inf:
-                return None
-            # How far the step is from each reading, in length and in direction.
-            miss_as_models, miss_as_steps = (step - 2 * products[0, 1:] + sizes) / step
-            as_models, as_steps = np.nan_to_num(products[0, 1:] / np.sqrt(step * sizes))
-        if miss_as_models < 0.01:
-            return True if miss_as_steps > 0.1 else None
-        if miss_as_steps < 1e-6 or 1 - abs(as_steps) < min(0.1, (1 - as_models) / 4 - 1e-6):
-            return False
-        return True if as_models > abs(as_steps) + 0.1 else None
+    A trained model is nearer to the one sent than to zero, and a difference or a gradient is not. What dwarfs the sent
+    model, as a diverged one does, has much the same norm whichever it is, and so keeps it. So does the model with its
+    sign turned, which an attacker sends.
+    """
+    moved, size, blank = map(math.sqrt, np.sum([_squares(old, new) for old, new in arrays.values()], axis=0))
+    if not math.isfinite(moved):
+        return moved, True
+    if moved <= 1.02 * size:
+        return moved, blank <= 0.7 * moved
+    sent = math.sqrt(sum(_squares(old, old)[1] for old, _ in arrays.values()))
+    negated = size > 0.9 * sent and moved > 0.997 * (size + sent)
+    return moved, negated or moved >= 10 * sent
+
+
+def _squares(old: np.ndarray, new: np.ndarray) -> tuple[float, float, float]:
+    """The sums of squares of the change, of `new`, and of the change where `new` holds next to nothing of `old`."""
+    moved = size = blank = 0.0
+    for start in range(0, new.size, _CHUNK):
+        part = new[start : start + _CHUNK].astype(np.float64)
+        size += dot(part, part)
+        zeros = part == 0
+        part -= old[start : start + _CHUNK]
+        moved += dot(part, part)
+        if zeros.any():
+            part *= zeros
+            blank += dot(part, part)
+    return moved, size, moved if size < moved / 25 else blank
+
+
+def dot(first: np.ndarray, second: np.ndarray) -> float:
+    """Unlike NumPy's `dot`, this wakes no BLAS threads, and its sum does not depend on their number."""
+    return float(np.einsum("i,i->", first, second))
+
+
+def _is_reordered(arrays: Pairs) -> bool:
+    """Whether some arrays of one size have changed places: each is much nearer to another's sent values."""
+    by_size: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for old, new in arrays.values():
+        by_size.setdefault(old.size, []).append((old[:_HEAD], new[:_HEAD]))
+    for heads in (heads for size, heads in by_size.items() if size > 1 and len(heads) > 1):
+        for start in range(0, len(heads), _GROUP):
+            sent, returned = np.array(heads[start : start + _GROUP], np.float64).swapaxes(0, 1)
+            gaps = (returned**2).sum(1)[:, None] + (sent**2).sum(1) - 2 * np.einsum("ik,jk->ij", returned, sent)
+            displaced = np.abs(gaps.min(1)) < gaps.diagonal() / 10
+            if displaced.any() and displaced[gaps.argmin(1)[displaced]].all():
+                return True
+    return False

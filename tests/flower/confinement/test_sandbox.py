@@ -93,7 +93,7 @@ def run(home, monkeypatch):
                 return ReplayError(repr(error))
             return variables.get("result")
 
-        with closing(Sandbox(rules, ["tracekit_flower.replaying.run"])) as sandbox:
+        with closing(Sandbox(rules, ["tracekit_flower.replays.run"])) as sandbox:
             assert sandbox.by_kernel == kernel
             result = sandbox.call(execute)
         mirror.collect(mirror.written(), output := Path(tempfile.mkdtemp()))

@@ -11,9 +11,9 @@ import tracekit_flower
 from tests.fleets import fleet
 from tests.flower.engines import apps
 from tracekit_flower import engines
-from tracekit_flower.replaying.preparation import prepare
-from tracekit_flower.replaying.run import execute
-from tracekit_flower.replaying.settings import Settings
+from tracekit_flower.replays.preparation import prepare
+from tracekit_flower.replays.run import execute
+from tracekit_flower.replays.settings import Settings
 
 ENGINES = {
     "inline": ("local", 1),

@@ -1,15 +1,14 @@
 from flwr.serverapp import Grid
 
 from tests.flower.engines import apps
-from tracekit_flower import engines
-from tracekit_flower.engines import internals
-from tracekit_flower.engines.grids import GridWrapper
+from tracekit_flower import compat, engines
+from tracekit_flower.grid_wrapper import GridWrapper
 
 
 def test_a_wrapper_passes_on_every_call():
     def server(inner):
         grid = GridWrapper(inner)
-        grid.set_run(run := internals.new_run())
+        grid.set_run(run := compat.new_run())
         assert grid.run is inner.run is run
         assert list(grid.get_node_ids()) == list(grid.node_ids) == [2, 3]
         keys = grid.push_messages([grid.create_message(apps.content(), "query", 3, "1")])
@@ -20,9 +19,9 @@ def test_a_wrapper_passes_on_every_call():
 
 
 def test_error_replies_match_messages_that_were_never_pushed():
-    with internals.server_identity():
+    with compat.server_identity():
         messages = [apps.ask(5), apps.ask(5)]
-    replies = [internals.error_reply(message, internals.EXPIRED, "late") for message in messages]
+    replies = [compat.error_reply(message, compat.EXPIRED, "late") for message in messages]
     keys = [message.metadata.message_id for message in messages]
     assert [reply.metadata.reply_to_message_id for reply in replies] == keys
     assert len(set(keys)) == 2
@@ -30,8 +29,8 @@ def test_error_replies_match_messages_that_were_never_pushed():
 
 
 def test_an_unpacked_message_is_the_same_to_flower():
-    with internals.server_identity():
+    with compat.server_identity():
         message = apps.ask(5, text="é", blob=b"\0", flags=[True], empty=[])
-    copy = internals.unpack(internals.pack(message))
+    copy = compat.unpack(compat.pack(message))
     assert copy.object_id == message.object_id
-    assert internals.to_bytes(copy) == internals.to_bytes(message)
+    assert compat.to_bytes(copy) == compat.to_bytes(message)

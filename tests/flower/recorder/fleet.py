@@ -10,7 +10,7 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from tracekit_flower import declare, engines, record
-from tracekit_flower.recorder import Recorder
+from tracekit_flower.recorder.server.recorder import Recorder
 
 LABELS = [{"a": 6, "b": 2}, {"b": 16}, {"a": 3, "b": 4, "c": 25}]
 VOLUMES = [sum(counts.values()) for counts in LABELS]

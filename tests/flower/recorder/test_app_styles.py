@@ -21,8 +21,8 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from tests.flower.recorder import fleet
 from tracekit import load
 from tracekit_flower import record
-from tracekit_flower.engines.grids import GridWrapper
-from tracekit_flower.recorder import Recorder, record_metrics
+from tracekit_flower.grid_wrapper import GridWrapper
+from tracekit_flower.recorder.server.recorder import Recorder, record_metrics
 
 MEAN_STEP = np.average([1 / 8, 2 / 8, 3 / 8], weights=fleet.VOLUMES)
 

@@ -18,11 +18,11 @@ import pytest
 import tomli_w
 
 from tests.flower.recorder import fleet
-from tests.storage.test_writer import files_of_at_most
+from tests.format.test_writer import files_of_at_most
 from tracekit import load
+from tracekit_flower.engines.flwr_run import Followed
 from tracekit_flower.engines.superlink import local_superlink
-from tracekit_flower.recorder import bundle, running
-from tracekit_flower.recorder.flwr_run import Followed
+from tracekit_flower.recorder import bundle, command
 from tracekit_flower.recorder.status import MARK, Status, reporting
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "sklearn"
@@ -240,7 +240,7 @@ def record_here(cli, tmp_path, monkeypatch):
                 fleet.run(server, client or fleet.message_client())
             return Followed(status=Status.parse(log.getvalue().rpartition(MARK)[2]))
 
-        monkeypatch.setattr(running, "flwr_run", run)
+        monkeypatch.setattr(command, "flwr_run", run)
         return cli("record", "app", *arguments)
 
     return record
@@ -276,8 +276,8 @@ def test_on_a_full_disk_only_the_rounds_that_were_saved_are_counted(record_here,
             if number == 3:
                 full.enter_context(files_of_at_most(1))
 
-        complain = running._complain
-        monkeypatch.setattr(running, "_complain", lambda *given: (full.close(), complain(*given)))
+        complain = command._complain
+        monkeypatch.setattr(command, "_complain", lambda *given: (full.close(), complain(*given)))
         outcome = record_here(lambda grid, context: fleet.fedavg(grid, 5, fill))
     assert (outcome.code, outcome.out) == (1, "") and "beside it hold 2 rounds" in outcome.err
     assert [each.round for each in load(tmp_path / "trace.h5").rounds] == [1, 2]

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.flower.recorder import fleet
-from tests.storage.test_writer import files_of_at_most
+from tests.format.test_writer import files_of_at_most
 from tracekit import TracekitError, load
 from tracekit_flower import record
-from tracekit_flower.recorder.updates import MeanUpdate
+from tracekit_flower.recorder.server.updates import MeanUpdate
 
 
 def app(rounds=3, each_round=lambda number: None):

@@ -6,7 +6,7 @@ from flwr.app import Error, Message
 from tests.flower.recorder import fleet
 from tracekit import load
 from tracekit_flower import record
-from tracekit_flower.engines.grids import GridWrapper
+from tracekit_flower.grid_wrapper import GridWrapper
 
 
 def named(*names):

@@ -10,7 +10,7 @@ from tests.flower.recorder import fleet
 from tracekit import Trace, load, validate
 from tracekit.schema import Profile
 from tracekit_flower import record
-from tracekit_flower.recorder.profiles import Timeline, facts_in, with_weight
+from tracekit_flower.recorder.server.profiles import Timeline, facts_in, with_weight
 
 
 def client_after(*profiles, weight=None):

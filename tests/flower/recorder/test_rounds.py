@@ -10,8 +10,9 @@ from flwr.serverapp.strategy import FedAvg
 from tests.flower.recorder import fleet
 from tracekit import load
 from tracekit_flower import record
-from tracekit_flower.engines.grids import GridWrapper
-from tracekit_flower.recorder import Recorder, phase_of, read_report, round_of
+from tracekit_flower.grid_wrapper import GridWrapper
+from tracekit_flower.recorder.server.messages import phase_of, read_report, round_of
+from tracekit_flower.recorder.server.recorder import Recorder
 
 
 def picked(trace):

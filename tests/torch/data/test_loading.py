@@ -9,8 +9,8 @@ from PIL import Image
 
 from tracekit.errors import TracekitError
 from tracekit_torch import MODELS, Job, Setup, evaluate, initial_weights, load_data, train
-from tracekit_torch.data import images, loading
-from tracekit_torch.data.pictures import for_cnn, for_mlp
+from tracekit_torch.workload.data import images, loading
+from tracekit_torch.workload.data.pictures import for_cnn, for_mlp
 
 RANDOM = np.random.default_rng(0)
 COLOUR = RANDOM.integers(0, 256, (30, 32, 32, 3), np.uint8)

@@ -1,0 +1,164 @@
+"""The run config and node config that each part of the app is given."""
+
+import copy
+import difflib
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from flwr.app import Context, Message
+
+from tracekit.errors import TracekitError
+from tracekit.format.trace import Trace
+from tracekit.planning.assignments import Assignment
+from tracekit_flower.config import Config, NodeConfigs, partition_ids
+from tracekit_flower.project import Component, Project
+from tracekit_flower.replays.app.keys import BATCH_SIZE, EPOCHS, PARTITIONS, PROXIMAL_MU, ROUNDS, Keys
+from tracekit_flower.replays.app.messages import work_of
+
+
+@dataclass(frozen=True)
+class Configs:
+    defaults: Config
+    overrides: Config
+    nodes: NodeConfigs
+    ids: Sequence[str]
+    partitions: Sequence[int]
+    batch_size: Keys
+    epochs: Keys
+    round_keys: Keys
+    fleet_keys: Keys
+    kept: tuple[str, ...] = ()
+    """Which of batch-size and epochs the app keeps as it has them."""
+    rounds: int | None = None
+
+    def run_config(self, alone: bool = False) -> Config:
+        """`alone` is for a client that is to load all the data, as the only one of its fleet."""
+        config = dict(self.defaults)
+        self.fleet_keys.set(config, 1 if alone else len(self.ids))
+        config |= self.overrides
+        if self.rounds is not None:
+            self.round_keys.set(config, self.rounds)
+        return config
+
+    def common(self) -> Config:
+        """The run config without the keys that a replay sets."""
+        config = self.run_config()
+        own = {"batch-size": self.batch_size, "epochs": self.epochs}
+        planned = [self.round_keys, self.fleet_keys, *(keys for name, keys in own.items() if name not in self.kept)]
+        replaced = {key for keys in planned for key in keys.among(config)}
+        return {key: value for key, value in config.items() if key not in replaced}
+
+    def additions(self, client: int) -> Config:
+        return self.nodes.of(self.ids[client], self.partitions[client])
+
+    def context(self, given: Context, client: int, alone: bool) -> Context:
+        """A copy of `given` with the same state, since Flower's runtime forbids changing a run config."""
+        context = copy.copy(given)
+        partition, count = (0, 1) if alone else (self.partitions[client], len(self.ids))
+        context.node_config = {"partition-id": partition, "num-partitions": count} | self.additions(client)
+        context.node_config["tracekit-id"] = self.ids[client]
+        context.run_config = self.run_config(alone)
+        return context
+
+    def settings(self, assignment: Assignment) -> tuple[int | None, int | None]:
+        """The batch size and the epochs, or None where the app keeps its own."""
+        return (
+            None if "batch-size" in self.kept else assignment.batch_size,
+            None if "epochs" in self.kept else assignment.epochs,
+        )
+
+    def assign(self, assignment: Assignment, message: Message, context: Context) -> None:
+        """Put the batch size and the epochs wherever the app may look for them."""
+        for keys, value in zip((self.batch_size, self.epochs), self.settings(assignment), strict=True):
+            if value is None:
+                continue
+            if keys.named:
+                context.run_config.setdefault(keys.named, value)
+            _set_everywhere(keys, value, message, context)
+
+
+def make_configs(
+    project: Project,
+    ids: Sequence[str],
+    overrides: Config,
+    nodes: NodeConfigs,
+    batch_size_key: str | None,
+    epochs_key: str | None,
+    trace: Trace | None = None,
+) -> Configs:
+    """If `trace` is a recording of this app, its run config helps to tell which keys hold what a replay sets."""
+    for key in overrides.keys() - project.config.keys():
+        close = difflib.get_close_matches(key, project.config, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"Its keys: {', '.join(project.config) or 'none'}."
+        raise TracekitError(f"--run-config sets {key}, but {project.folder / 'pyproject.toml'} has no such key. {hint}")
+    config = project.config | overrides
+    trace = trace if trace is not None and trace.run.workload == project.name else Trace([])
+    # A DataLoader gets its batch size anyway, so a number as common as 32 need not vouch for a doubtful key.
+    sizes = _proven(trace, _values(trace, "batch_size"))
+    sizes = [key for key in sizes if "torch" not in project.libraries or BATCH_SIZE.among([key])]
+    return Configs(
+        project.config,
+        overrides,
+        nodes,
+        list(ids),
+        partition_ids(ids),
+        replace(BATCH_SIZE.settled(config, sizes), named=batch_size_key),
+        replace(EPOCHS.settled(config, _proven(trace, _values(trace, "epochs"))), named=epochs_key),
+        _round_keys(project, config, trace),
+        PARTITIONS.settled(config, _proven(trace, [len(trace.ids)])),
+    )
+
+
+def _values(trace: Trace, field: str) -> set[int]:
+    column = trace.client_table.numbers(field)
+    return set(column.values[column.mask].tolist())
+
+
+def _proven(trace: Trace, values: Collection[int]) -> list[str]:
+    """The keys that had one of these values in the recorded run."""
+    return [key for key, value in trace.run.config.items() if value in values]
+
+
+def _round_keys(project: Project, config: Config, trace: Trace) -> Keys:
+    """Boosting has rounds too. A plain `num-rounds` is not the server's if the code or the trace speaks against it."""
+    numbers = trace.round_table.numbers("round").values
+    last = [int(numbers.max())] if trace.run.finished and len(numbers) else []
+    proven, wrong = _proven(trace, last), []
+    boosts = not project.imports.isdisjoint(("xgboost", "lightgbm", "catboost"))
+    for key in filter(ROUNDS.is_plain, config.keys() - proven):
+        contradicted = bool(last) and trace.run.config.get(key) is not None
+        if _mentions(project, "serverapp", key):
+            # A loop of the app's own may have stopped early. A strategy runs all of its rounds.
+            speaks_against = contradicted and trace.run.strategy is not None
+        else:
+            speaks_against = contradicted or boosts or _mentions(project, "clientapp", key)
+        if speaks_against:
+            wrong.append(key)
+    return ROUNDS.settled(config, proven, wrong)
+
+
+def _mentions(project: Project, component: Component, key: str) -> bool:
+    module = project.components[component].partition(":")[0].replace(".", "/")
+    files = [project.folder / root / f"{module}{end}" for root in project.roots for end in (".py", "/__init__.py")]
+    texts = (file.read_text("utf-8", "replace") for file in files if file.is_file())
+    return any(re.search(f"[\"']{re.escape(key)}[\"']", text) for text in texts)
+
+
+def _set_everywhere(keys: Keys, value: float, message: Message, context: Context) -> None:
+    keys.set(context.run_config, value)
+    keys.set(context.node_config, value)
+    # What a server sends with an evaluation, such as the epochs of fine-tuning, is not about training.
+    records = message.content.config_records if work_of(message) == "train" else {}
+    for name, record in records.items():
+        is_main = len(records) == 1 or name == "fitins.config" or "server-round" in record
+        keys.set(record, value, "" if is_main else name)
+
+
+def tell_proximal_mu(mu: float, message: Message, context: Context, reads: bool) -> None:
+    """Set μ wherever the app may look for it. If it `reads` μ from the message, then some value must be there."""
+    records = message.content.config_records
+    _set_everywhere(PROXIMAL_MU, mu, message, context)
+    for name, record in records.items() if reads else ():
+        if name == "fitins.config" or "server-round" in record:
+            record.update({"proximal-mu": mu, "proximal_mu": mu})

@@ -1,0 +1,201 @@
+"""The user's own app as a replay's workload."""
+
+import json
+import logging
+import shlex
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from tracekit.errors import ReplayError, TracekitError
+from tracekit.files import PathLike, claim_folder
+from tracekit.format.trace import Trace
+from tracekit.planning import Plan
+from tracekit.planning.plans import PHASES
+from tracekit.schema import Run
+from tracekit.wording import counted
+from tracekit_flower import engines
+from tracekit_flower.config import Overrides, parse_overrides, read_node_configs
+from tracekit_flower.confinement.mirror import Mirror
+from tracekit_flower.confinement.rules import Rules
+from tracekit_flower.confinement.sandbox import Sandbox
+from tracekit_flower.project import read_project
+from tracekit_flower.recorder.server.values import settings
+from tracekit_flower.replays.app.advice import advise
+from tracekit_flower.replays.app.client import ClientMaker
+from tracekit_flower.replays.app.configs import make_configs
+from tracekit_flower.replays.app.discovery import discover
+from tracekit_flower.replays.app.server import run_server
+from tracekit_flower.replays.app.session import Session
+from tracekit_flower.replays.app.shortages import check_supplies
+from tracekit_flower.replays.app.survey import Survey
+from tracekit_flower.replays.strategies import parse_strategy
+
+log = logging.getLogger("tracekit")
+
+
+class AppWorkload:
+    """An unmodified Flower app, for a fleet with the given `ids`. It serves once.
+
+    Its code runs only in a `sandbox`, and may change nothing outside its mirror but the paths in `allow_write`.
+    `kept` names which of batch-size and epochs the app keeps as it has them, whatever the plan says.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        ids: Sequence[str],
+        run_config: Overrides = None,
+        node_config: Overrides = None,
+        strategy: str | None = None,
+        data: PathLike | None = None,
+        batch_size_key: str | None = None,
+        epochs_key: str | None = None,
+        kept: tuple[str, ...] = (),
+        model_seed: int = 0,
+        trace: Trace | None = None,
+        allow_write: Sequence[PathLike] = (),
+    ) -> None:
+        self._project = project = read_project(folder)
+        if data is not None:
+            keys = [key for key in project.config if any(word in key.lower() for word in ("data", "path", "dir"))]
+            raise TracekitError(
+                "--data chooses the built-in workload's data set, and an app loads its own. Tell the app what to read "
+                f"with --run-config or --node-config, as in --run-config \"{(keys or ['KEY'])[0]}='{data}'\"."
+            )
+        nodes = read_node_configs(node_config, ids)
+        configs = make_configs(project, ids, parse_overrides(run_config), nodes, batch_size_key, epochs_key, trace)
+        self._configs = replace(configs, kept=kept)
+        self._choice = parse_strategy(strategy) if strategy else None
+        if (
+            self._choice
+            and self._choice.proximal_mu
+            and not ("torch" in project.libraries or project.reads_proximal_mu)
+        ):
+            raise TracekitError(
+                "Flower's FedProx only sends μ to the clients, and tracekit can add the proximal term to PyTorch apps "
+                "alone. Add it to the app's loss, with μ from its message's config under \"proximal-mu\" (legacy: "
+                '"proximal_mu"), or choose another --strategy.'
+            )
+        self._model_seed = model_seed
+        self._allowed = [Path(path).expanduser().resolve() for path in allow_write]
+        config = self._configs.run_config()
+        self.rounds = configs.round_keys.value(config)
+        self.batch_size, self.epochs = self._configs.batch_size.value(config), self._configs.epochs.value(config)
+        self.ship = (project.folder,)
+        engines.warm_up(*project.slow_imports)
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(Mirror(self._project.folder, self._allowed))
+
+    @cached_property
+    def _survey(self) -> Survey:
+        survey = discover(self._project, self.rules, self._configs)
+        if survey.stocks:
+            sizes = [sum(len(stocks[role].rows) for stocks in survey.distinct() if role in stocks) for role in PHASES]
+            log.info(
+                "The app's data has %s for training and %s for evaluation.",
+                counted(sizes[0], "sample"),
+                f"{sizes[1]:,}",
+            )
+        return survey
+
+    @cached_property
+    def _mirror(self) -> Mirror:
+        """Where the replay runs. Rehearsals stay in the rules' mirror, so that they are no turn of a client's state."""
+        return self.rules.mirror.clean()
+
+    def describe(self) -> dict[str, Any]:
+        config = settings(self._configs.common(), ())
+        return {"workload": self._project.name, "model_seed": self._model_seed, "config": config}
+
+    def notes(self, recorded: Run) -> list[str]:
+        """How the run config differs from that of a recorded run, if that was one of this app."""
+        config = self._configs.common() if recorded.workload == self._project.name else {}
+        known = {key: value for key, value in recorded.config.items() if value is not None}
+        pairs = [f"{key}={json.dumps(value)}" for key, value in known.items() if config.get(key, value) != value]
+        note = "The trace was recorded with another run config. To replay with that one, add --run-config {}."
+        return [note.format(shlex.quote(" ".join(pairs)))] if pairs else []
+
+    def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
+        survey = self._survey
+        if not survey.labelled():
+            return None
+        train, evaluate = survey.classes("train"), survey.classes("evaluate")
+        # An app whose evaluation cannot be steered uses no evaluation shares, so any that are planned will do.
+        return train, evaluate if any(evaluate.values()) else train
+
+    def data_digests(self) -> list[str]:
+        """Hashes that differ if the app loads other labels, or other samples."""
+        stocks = [stock for stocks in self._survey.stocks.values() for stock in stocks.values()]
+        return [f"{zlib.crc32(stock.codes.tobytes())}-{stock.digest}" for stock in stocks]
+
+    def label_names(self, plan: Plan) -> Mapping[str, str]:
+        labels = {name: label for label, name in plan.label_map.items()}
+        return {reported: labels[name] for reported, name in self._survey.names().items() if name in labels}
+
+    def client(self, plan: Plan) -> Callable[[], ClientApp]:
+        survey = self._survey
+        if list(plan.ids) != self._configs.ids:
+            raise ValueError("The plan's clients are not those that the workload was made for.")
+        check_supplies(survey, self._configs, plan)
+        self._note_overruled(plan)
+        totals = dict(zip(PHASES, plan.class_totals(), strict=True))
+        mu = self._choice.proximal_mu if self._choice else None
+        configs = replace(self._configs, rounds=plan.rounds)
+        return ClientMaker(
+            self._project, self.rules, self._mirror, configs, survey, plan.seed, self._model_seed, totals, mu
+        )
+
+    def sandbox(self) -> Sandbox:
+        """The process in which to `serve`."""
+        return Sandbox(self.rules, self._project.slow_imports)
+
+    def serve(self, grid: Grid, plan: Plan) -> None:
+        config = replace(self._configs, rounds=plan.rounds).run_config()
+        session = Session(self._project, self._mirror)
+        in_loop = run_server(session, grid, config, plan.rounds, self._model_seed, self._choice)
+        if not in_loop and self.rounds is None:
+            log.warning(
+                "The app chose its own number of rounds: its server has its own loop, and its run config has no key "
+                "such as num-server-rounds for the replay to set."
+            )
+
+    def advice(self, factor: str) -> str:
+        return advise(factor, self._configs, self._survey)
+
+    def _note_overruled(self, plan: Plan) -> None:
+        configs = self._configs
+        flags = {"--batch-size": configs.batch_size, "--epochs": configs.epochs, "--rounds": configs.round_keys}
+        for flag, keys in flags.items():
+            first = plan.assignment(0, 1)
+            planned = {"--batch-size": first.batch_size, "--epochs": first.epochs, "--rounds": plan.rounds}[flag]
+            overruled = [key for key in keys.among(configs.defaults | configs.overrides) if key in configs.overrides]
+            for key in overruled if flag[2:] not in configs.kept else ():
+                if flag[2:] in plan.factors or str(planned) != str(configs.overrides[key]):
+                    log.warning("The replay sets %s itself, so --run-config has no effect on it. Use %s.", key, flag)
+
+    def collect(self, folder: Path) -> None:
+        """Move what the app wrote to `folder`, or to a numbered one if that is taken, and delete the rest."""
+        mirror = self._mirror
+        try:
+            if written := mirror.written():
+                folder = claim_folder(folder)
+                mirror.collect(written, folder)
+                log.info("The app wrote %s, now in %s.", counted(len(written), "file"), folder)
+        except OSError as error:
+            mirror.keep()
+            self.rules.mirror.keep()
+            raise ReplayError(
+                f"Cannot move the app's files to {folder}: {error.strerror}. They are still in {mirror.folder}."
+            ) from error
+        mirror.remove()
+        self.rules.mirror.remove()

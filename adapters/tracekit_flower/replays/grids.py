@@ -1,0 +1,223 @@
+"""Who takes part: the plan's picks, imposed on whatever the server would have chosen."""
+
+import json
+import os
+import random
+from collections.abc import Callable, Iterable, Sequence
+
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+
+from tracekit.errors import ReplayError
+from tracekit.planning import Plan
+from tracekit.planning.assignments import Assignment, Turn
+from tracekit.schema import Phase
+from tracekit.seeds import derive_seed
+from tracekit.wording import counted
+from tracekit_flower.compat import EXPIRED, RAISED, UNREACHABLE, error_reply
+from tracekit_flower.grid_wrapper import GridWrapper
+from tracekit_flower.recorder.client import REPORT_KEY
+from tracekit_flower.recorder.server.messages import phase_of, read_report, round_of
+from tracekit_flower.replays.verification import Verification
+from tracekit_flower.replays.workload import seal
+
+
+class Participation:
+    """Where a run stands in its plan. Rounds are synchronous, so every grid of the run can go by this."""
+
+    def __init__(self, plan: Plan, nodes: Iterable[int], on_enter: Callable[[int], object]) -> None:
+        self.plan, self.nodes, self.on_enter = plan, sorted(nodes), on_enter
+        self.clients = {node: client for client, node in enumerate(self.nodes)}
+        self.round = 0
+        self.phase: Phase | None = None
+        self.turns: dict[int, Turn] | None = None
+        """By node, for the phase in progress. None where the plan leaves the choice to the app."""
+        self.substitutes: dict[str, Message] = {}
+        """Replies that the server gets in place of the recorded ones, by the id of the message that they answer."""
+        self.failure: ReplayError | None = None
+        self.counts_from_zero = False
+
+    def fail(self, reason: str) -> None:
+        """Note why the run must stop. It is raised by `check`, once the recorder has seen the replies."""
+        self.failure = self.failure or ReplayError(reason)
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def enter(self, round: int, phase: Phase) -> bool:
+        """Move on to this phase of this round, and tell whether it is a new one."""
+        if (round, phase) == (self.round, self.phase):
+            return False
+        if round > self.plan.rounds:
+            self.fail(
+                f"The app went on to round {round}, but the plan ends with round {self.plan.rounds}. A loop of its own "
+                "must take its rounds from the run config's num-server-rounds. Or set its key with --run-config."
+            )
+            self.check()
+        self.on_enter(round)
+        turns = self.plan.turns(round, phase) if round else None
+        self.turns = None if turns is None else {self.nodes[turn.client]: turn for turn in turns}
+        self.round, self.phase = round, phase
+        return True
+
+    def pick(self, size: int, during: tuple[int, Phase] | None) -> list[int]:
+        """The nodes for a sampler that wants `size` of them, `during` a round's phase if that is known."""
+        self.check()
+        if during:
+            self.enter(*during)
+            if self.turns is not None:
+                return list(self.turns)
+        generator = random.Random(derive_seed(self.plan.seed, "app's pick", self.round))
+        return sorted(generator.sample(self.nodes, min(size, len(self.nodes))))
+
+    def addressed(self, messages: Sequence[Message]) -> list[Message]:
+        """`messages`, going to the plan's nodes. A server that picked by means of its own is overruled here."""
+        self.check()
+        if not messages or (phase := phase_of(messages[0])) is None:
+            return list(messages)
+        number = round_of(messages[0])
+        if number is None:
+            number = self.round + (phase == "train")
+        elif phase == "train" and (number == 0 or self.counts_from_zero):
+            self.counts_from_zero, number = True, number + 1
+        elif self.counts_from_zero:
+            number = self.round
+        is_new, nodes = self.enter(number, phase), [message.metadata.dst_node_id for message in messages]
+        if self.turns is None or (not is_new and set(nodes) <= self.turns.keys()):
+            return list(messages)
+        if is_new and set(nodes) == self.turns.keys():
+            return sorted(messages, key=lambda message: self.plan.ids[self.clients[message.metadata.dst_node_id]])
+        first = messages[0]
+        if not is_new or any(
+            other.content is not first.content and other.content != first.content for other in messages
+        ):
+            self.fail(
+                f"The factor participation did not take effect: in round {number} the server picked clients by means "
+                "of its own and wrote a message for each, so they cannot be sent to others. Have it pick with Flower's "
+                "sample_nodes or ClientManager.sample, or send one content to all its picks in one call."
+            )
+            self.check()
+        kind, group = first.metadata.message_type, first.metadata.group_id
+        return [Message(first.content, node, kind, group_id=group, ttl=first.metadata.ttl) for node in self.turns]
+
+
+class ParticipationGrid(GridWrapper):
+    """The grid that the server sees."""
+
+    def __init__(self, inner: Grid, participation: Participation) -> None:
+        super().__init__(inner)
+        self.participation = participation
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self.inner.push_messages(self.participation.addressed(list(messages)))
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._received(self.inner.pull_messages(message_ids))
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        # An app's time-out is meant for its real clients. Here it would make the result depend on this machine's speed.
+        return self._received(self.inner.send_and_receive(self.participation.addressed(list(messages)), timeout=None))
+
+    def _received(self, replies: Iterable[Message]) -> list[Message]:
+        substitutes = self.participation.substitutes
+        received = [substitutes.pop(reply.metadata.reply_to_message_id, reply) for reply in replies]
+        self.participation.check()
+        return received
+
+
+_CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
+NO_EVALUATION = "No evaluate function registered"
+"""What Flower raises in an app that only trains. Its server goes on, so a replay does too."""
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+Sent = tuple[Message, Assignment]
+
+
+class DeliveryGrid(GridWrapper):
+    def __init__(self, inner: Grid, participation: Participation, verification: Verification) -> None:
+        super().__init__(inner)
+        self.participation, self.verification = participation, verification
+        self._pushed: dict[str, Sent] = {}
+        self._staged: dict[str, Message] = {}
+        self._weighed = 0
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        live, staged = self._prepare(messages)
+        if live:
+            self.inner.push_messages([message for message, _ in live])
+        self._pushed.update({message.metadata.message_id: (message, assignment) for message, assignment in live})
+        self._staged.update({reply.metadata.reply_to_message_id: reply for reply in staged})
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        wanted = list(message_ids)
+        live = [name for name in wanted if name in self._pushed]
+        replies = list(self.inner.pull_messages(live)) if live else []
+        for reply in replies:
+            self._inspect(*self._pushed.pop(reply.metadata.reply_to_message_id), reply)
+        return replies + [self._staged.pop(name) for name in wanted if name in self._staged]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        live, staged = self._prepare(messages)
+        replies = list(self.inner.send_and_receive([message for message, _ in live], timeout=timeout)) if live else []
+        asked = {message.metadata.message_id: (message, assignment) for message, assignment in live}
+        for reply in replies:
+            self._inspect(*asked[reply.metadata.reply_to_message_id], reply)
+        return replies + staged
+
+    def _prepare(self, messages: Iterable[Message]) -> tuple[list[Sent], list[Message]]:
+        """The messages that go out, and the replies to those that do not."""
+        run, live, staged = self.participation, [], []
+        for message in messages:
+            node, phase = message.metadata.dst_node_id, phase_of(message)
+            assignment = run.plan.assignment(run.clients[node], run.round)
+            status = run.turns[node].status if phase and run.turns else "ok"
+            share = assignment.train if phase == "train" else assignment.evaluate
+            if status != "ok":
+                staged.append(error_reply(message, _CODES[status], f"The plan has this client fail ({status})."))
+            elif phase and not any(count for _, count in share.values()):
+                staged.append(self._idle(message, assignment))
+            else:
+                if phase == "train" and self._weighed != run.round:
+                    self._check_memory(message)
+                seal(message, assignment)
+                live.append((message, assignment))
+        return live, staged
+
+    def _check_memory(self, message: Message) -> None:
+        """A strategy gets a round's replies all at once, and each is about as large as the model that was sent."""
+        run = self.participation
+        self._weighed = run.round
+        clients = sum(turn.status == "ok" for turn in (run.turns or {}).values())
+        size = sum(len(array.data) for record in message.content.array_records.values() for array in record.values())
+        if clients * size > _MEMORY * 3 / 4:
+            run.fail(
+                f"The {clients:,} models of round {run.round} would take {clients * size / 1e9:,.1f} GB, and the limit "
+                f"is three quarters of this machine's {_MEMORY / 1e9:,.1f} GB. Lower --fraction or --clients."
+            )
+            run.check()
+
+    def _idle(self, message: Message, assignment: Assignment) -> Message:
+        """Apps and strategies divide by the number of samples, so a client with none is recorded but never run."""
+        refusal = error_reply(message, RAISED, "This client has no samples.")
+        self.participation.substitutes[message.metadata.message_id] = refusal
+        profile = {"batch_size": assignment.batch_size, "epochs": assignment.epochs, "volume": 0, "label_counts": {}}
+        if phase_of(message) == "evaluate":
+            profile = {"eval_volume": 0, "eval_label_counts": {}}
+        report = json.dumps({"id": assignment.id, "profile": profile})
+        return Message(RecordDict({REPORT_KEY: ConfigRecord({"report": report})}), reply_to=message)
+
+    def _inspect(self, message: Message, assignment: Assignment, reply: Message) -> None:
+        phase = phase_of(message)
+        if not reply.has_error():
+            if phase and (problem := self.verification.compare(assignment, phase, read_report(reply))):
+                self.participation.fail(problem)
+        elif phase == "evaluate" and NO_EVALUATION in str(reply.error.reason):
+            self.verification.note("evaluate", "The app's client has no evaluate function, so evaluation turns fail.")
+        else:
+            samples = counted(sum(count for _, count in assignment.train.values()), "sample")
+            work = f", training on {samples}" * (phase == "train")
+            self.participation.fail(
+                f"Client {assignment.id} failed in round {assignment.round}{work}:\n{reply.error.reason}"
+            )

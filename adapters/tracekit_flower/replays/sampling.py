@@ -1,0 +1,71 @@
+"""Flower's samplers, made to return the plan's picks, so that a strategy writes its messages for the right clients."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from typing import Any
+
+from flwr.server import server as legacy_server
+from flwr.server.client_manager import SimpleClientManager
+from flwr.server.strategy import FedXgbCyclic
+from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
+
+from tracekit.patches import patched
+from tracekit.schema import Phase
+from tracekit_flower.replays.grids import Participation
+
+_PHASES: dict[str, Phase] = {"configure_train": "train", "configure_fit": "train", "configure_evaluate": "evaluate"}
+
+
+def _asked_for() -> tuple[int, Phase] | None:
+    """The round and phase that a strategy is sampling for. Samplers are not told, so it is read off the call stack."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_name in _PHASES and code.co_argcount > 1:
+            number = frame.f_locals.get(code.co_varnames[1])
+            if isinstance(number, int):
+                return number, _PHASES[code.co_name]
+    return None
+
+
+@contextmanager
+def planned_sampling(participation: Participation) -> Iterator[None]:
+    """Inside the block, both of Flower's APIs sample as planned and never wait for more nodes than there are."""
+
+    def sample_nodes(grid: Any, min_available_nodes: int, sample_size: int) -> tuple[list[int], list[int]]:
+        return participation.pick(sample_size, _asked_for()), participation.nodes
+
+    def sample(self: SimpleClientManager, num_clients: int, min_num_clients: Any = None, criterion: Any = None) -> Any:
+        self.wait_for(len(participation.nodes))
+        return [self.clients[str(node)] for node in participation.pick(num_clients, _asked_for())]
+
+    def in_order(ask_all: Callable[..., Any]) -> Callable[..., Any]:
+        # The legacy server gathers results in a set, whose order changes the sum, and swallows exceptions.
+        def ask(client_instructions: list[Any], *arguments: Any, **keywords: Any) -> Any:
+            results, failures = ask_all(client_instructions, *arguments, **keywords)
+            participation.check()
+            places = {proxy.cid: place for place, (proxy, _) in enumerate(client_instructions)}
+            return sorted(results, key=lambda result: places[result[0].cid]), failures
+
+        return ask
+
+    def unless_empty(configure: Callable[..., Any], phase: Phase) -> Callable[..., Any]:
+        # The cyclic strategies divide by the number of their picks.
+        def configuring(self: object, server_round: int, *arguments: Any, **keywords: Any) -> Any:
+            anyone = participation.pick(1, (server_round, phase))
+            return configure(self, server_round, *arguments, **keywords) if anyone else []
+
+        return configuring
+
+    with ExitStack() as patches:
+        for cyclic, (name, phase) in product((FedXgbCyclic, fedxgb_cyclic.FedXgbCyclic), _PHASES.items()):
+            if hasattr(cyclic, name):
+                patches.enter_context(patched(cyclic, name, unless_empty(getattr(cyclic, name), phase)))
+        for module in (strategy_utils, fedavg, fedxgb_cyclic):
+            patches.enter_context(patched(module, "sample_nodes", sample_nodes))
+        patches.enter_context(patched(SimpleClientManager, "sample", sample))
+        for name in ("fit_clients", "evaluate_clients"):
+            patches.enter_context(patched(legacy_server, name, in_order(getattr(legacy_server, name))))
+        yield

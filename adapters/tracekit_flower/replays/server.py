@@ -1,0 +1,109 @@
+"""The server's side of a replay: the workload's ServerApp behind the grids that steer, record and check it."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from tracekit.errors import TracekitError
+from tracekit.format import Writer
+from tracekit.format.trace import Trace
+from tracekit.planning import Plan
+from tracekit.planning.plans import PHASES
+from tracekit.schema import Round, Run, Source
+from tracekit_flower.recorder.server.ledger import OpenWriter
+from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.replays.builtin import BuiltinWorkload
+from tracekit_flower.replays.grids import DeliveryGrid, Participation, ParticipationGrid
+from tracekit_flower.replays.preparation import Prepared
+from tracekit_flower.replays.sampling import planned_sampling
+from tracekit_flower.replays.verification import Verification, as_planned
+
+log = logging.getLogger("tracekit")
+
+
+@dataclass(frozen=True)
+class Served:
+    """How a run ended. It is a value, so that the partial trace of a failed run comes back from another process too."""
+
+    trace: Trace
+    path: Path | None
+    result: object
+    """What the workload returned: for the built-in one, the final model."""
+    stopped_by: BaseException | None
+
+
+def serve(
+    prepared: Prepared,
+    source: Source,
+    path: Path | None,
+    on_round: Callable[[Round], object] | None,
+    grid: Grid,
+    open_writer: OpenWriter = Writer,
+) -> Served:
+    plan, workload = prepared.plan, prepared.workload
+    verification = Verification(plan, workload, prepared.insisted, prepared.kept, isinstance(workload, BuiltinWorkload))
+    last_round = 0
+
+    participation = Participation(plan, grid.get_node_ids(), lambda round: recorder.begin_round(round))
+
+    def store_factors() -> None:
+        if source == "replay":
+            recorder.update_run(**verification.run_fields())
+
+    def finished(round: Round) -> None:
+        nonlocal last_round
+        last_round = round.round
+        try:
+            participation.check()
+            verification.close(round)
+        finally:
+            store_factors()
+        if on_round:
+            on_round(round)
+
+    known = {"source": source, "seed": plan.seed, "model_seed": prepared.model_seed, "parent": plan.parent}
+    recorder = Recorder(
+        path,
+        run=Run(**{**workload.describe(), **known, **(verification.run_fields() if source == "replay" else {})}),
+        client_ids=dict(zip(participation.nodes, plan.ids, strict=True)),
+        label_names=workload.label_names(plan),
+        amend=partial(_on_the_clock, plan) if "timing" in plan.factors else None,
+        on_round=finished,
+        open_writer=open_writer,
+    )
+    result, stopped_by = None, None
+    try:
+        with recorder, planned_sampling(participation), ExitStack() as ending:
+            ending.callback(store_factors)  # A factor that fails in mid-round may have held until then.
+            recorded = recorder.grid(DeliveryGrid(grid, participation, verification))
+            result = workload.serve(ParticipationGrid(recorded, participation), plan)
+            participation.check()
+    except (TracekitError, KeyboardInterrupt) as error:
+        stopped_by = error
+    if not stopped_by and last_round < plan.rounds:
+        log.warning("The app ended after round %s of the plan's %s.", last_round, plan.rounds)
+    return Served(recorder.trace, recorder.path, result, stopped_by or recorder.failure)
+
+
+def _on_the_clock(plan: Plan, round: Round) -> Round:
+    """`round` with its simulated times."""
+    if not 0 < round.round <= plan.rounds:
+        return round
+    phases = [phase for phase in PHASES if phase == "train" or as_planned(plan, round, phase)]
+    seconds = {
+        (plan.ids[turn.client], phase): turn.simulated_seconds
+        for phase in phases
+        for turn in plan.turns(round.round, phase) or ()
+    }
+    entries = [
+        entry.model_copy(update={"simulated_seconds": seconds.get((entry.id, entry.phase))}) for entry in round.clients
+    ]
+    total = plan.simulated_seconds(round.round) or 0
+    if "evaluate" not in phases:  # The app left it out, so nobody waited for it.
+        total -= max((turn.simulated_seconds or 0 for turn in plan.turns(round.round, "evaluate") or ()), default=0)
+    return round.model_copy(update={"clients": entries, "simulated_seconds": total})

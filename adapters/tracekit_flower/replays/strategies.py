@@ -1,0 +1,152 @@
+"""Flower's built-in strategies by name, as in `--strategy fedprox:mu=0.1`."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from flwr.app import Message
+from pydantic import TypeAdapter, ValidationError
+
+from tracekit.errors import ReplayError, TracekitError
+from tracekit.wording import counted
+
+log = logging.getLogger("tracekit")
+_ALIASES = {"mu": "proximal_mu"}
+_SCALARS = (bool, int, float, str)
+_ABSTRACT = ("Strategy", "Result", "FedOpt")
+
+
+def _classes(legacy: bool) -> dict[str, type]:
+    module = import_module("flwr.server.strategy" if legacy else "flwr.serverapp.strategy")
+    found = {name.lower(): getattr(module, name) for name in module.__all__ if name not in _ABSTRACT}
+    # The differential-privacy classes wrap another strategy; they are not one to choose on its own.
+    return {name: cls for name, cls in found.items() if "strategy" not in inspect.signature(cls).parameters}
+
+
+@dataclass(frozen=True)
+class StrategyChoice:
+    """A strategy's lower-case name, and its options as they were typed."""
+
+    name: str
+    options: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return self.name + ":" * bool(self.options) + ",".join(f"{key}={value}" for key, value in self.options.items())
+
+    @property
+    def proximal_mu(self) -> float:
+        """The weight of the proximal term that clients must add to their loss."""
+        return float(self.options.get("proximal_mu", 0.0))
+
+    def build(self, legacy: bool = False, **kept: Any) -> Any:
+        """The strategy, with those of the `kept` settings that it takes."""
+        classes = _classes(legacy)
+        if self.name not in classes:
+            api = "legacy API" if legacy else "Message API"
+            raise TracekitError(f"Flower's {api} has no strategy {self.name!r}. Choose from: {', '.join(classes)}.")
+        parameters = inspect.signature(classes[self.name]).parameters
+        arguments = {key: value for key, value in kept.items() if key in parameters}
+        arguments.update({key: self._typed(key, parameters) for key in self.options})
+        for key in parameters.keys() - arguments.keys():
+            if parameters[key].default is inspect.Parameter.empty and parameters[key].annotation in _SCALARS:
+                raise TracekitError(f"{self.name} needs a value for {key}, as in --strategy {self.name}:{key}=VALUE.")
+        try:
+            strategy = classes[self.name](**arguments)
+        except (TypeError, ValueError) as error:
+            raise TracekitError(f"Flower cannot make the strategy {self}: {error}") from error
+        if not legacy:
+            strategy.aggregate_train = _outspoken(strategy.aggregate_train, self.name)
+        return strategy
+
+    def _typed(self, key: str, parameters: Mapping[str, inspect.Parameter]) -> Any:
+        types = {name: parameter.annotation for name, parameter in parameters.items()}
+        usable = [name for name, kind in types.items() if any(kind in (plain, plain | None) for plain in _SCALARS)]
+        # Who takes part is the plan's business, so a strategy's own sampling options would be ignored.
+        usable = [name for name in usable if not name.startswith(("fraction_", "min_"))]
+        if key not in usable:
+            raise TracekitError(
+                f"{self.name} has no option {key!r} to set. Its options: {', '.join(usable) or 'none'}."
+            )
+        try:
+            return TypeAdapter(types[key]).validate_python(self.options[key])
+        except ValidationError as error:
+            raise TracekitError(f"In the strategy {self}, {key}: {error.errors()[0]['msg']}.") from error
+
+
+def _outspoken(aggregate: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Bulyan skips a round that has too few clients, and says so only in Flower's log, which a replay hides."""
+    told = False
+
+    def aggregate_train(server_round: int, replies: Iterable[Message]) -> Any:
+        nonlocal told
+        arrays, metrics = aggregate(server_round, replies := list(replies))
+        if arrays is None and not told and (trained := sum(not reply.has_error() for reply in replies)):
+            told = True
+            few = counted(trained, "client")
+            log.warning("%s leaves the model as it is in rounds such as %s, with only %s.", name, server_round, few)
+        return arrays, metrics
+
+    return aggregate_train
+
+
+def parse_strategy(text: str) -> StrategyChoice:
+    """Read `NAME` or `NAME:KEY=VALUE,KEY=VALUE`."""
+    name, _, rest = text.partition(":")
+    options = {}
+    for pair in filter(str.strip, rest.split(",")):
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise TracekitError(f"In the strategy {text!r}, {pair!r} is not KEY=VALUE. Write it as in fedprox:mu=0.1.")
+        key = key.strip().lower().replace("-", "_")
+        options[_ALIASES.get(key, key)] = value.strip()
+    choice = StrategyChoice(name.strip().lower().replace("-", "").replace("_", ""), options)
+    if choice.name not in (names := {**_classes(legacy=False), **_classes(legacy=True)}):
+        raise TracekitError(f"Flower has no strategy {name.strip()!r}. Choose from: {', '.join(names)}.")
+    if choice.name == "fedprox":
+        try:
+            usable = 0 <= float(options.get("proximal_mu", "")) < float("inf")
+        except ValueError:
+            usable = False
+        if not usable:
+            raise TracekitError("fedprox needs a weight of 0 or more for its proximal term, as in fedprox:mu=0.1.")
+    return choice
+
+
+# What the app says about who takes part, how records are named and how results are reported. Settings of the
+# algorithm itself, such as a server's learning rate, mean something else to another algorithm.
+_KEPT = ("fraction_", "min_", "on_", "accept_failures", "initial_parameters", "evaluate_fn")
+_KEPT_ENDINGS = ("_key", "_aggr_fn", "_aggregation_fn")
+# A subclass that changes only these can be replaced without loss.
+_HARMLESS = {"__init__", "__repr__", "__str__", "summary"}
+
+
+def swapped(own: Any, choice: StrategyChoice, legacy: bool, parameters: Callable[[], Any] | None = None) -> Any:
+    """The chosen strategy with the settings of `own`. `parameters` fetches the initial model, if that is needed."""
+    if lost := _own_code(own):
+        raise ReplayError(
+            f"--strategy {choice} would replace the app's own strategy {type(own).__name__}, and lose its {lost}. "
+            "Change the strategy in the app's code instead, or leave out --strategy."
+        )
+    if "strategy" in inspect.signature(type(own)).parameters:  # Differential privacy, around the real strategy.
+        wrapper = copy.copy(own)
+        wrapper.strategy = swapped(own.strategy, choice, legacy, parameters)
+        return wrapper
+    kept = {name: value for name, value in vars(own).items() if name.startswith(_KEPT) or name.endswith(_KEPT_ENDINGS)}
+    if parameters and kept.get("initial_parameters") is None:
+        kept["initial_parameters"] = parameters()
+    return choice.build(legacy, **kept)
+
+
+def _own_code(strategy: Any) -> str:
+    kinds = [
+        kind for kind in type(strategy).__mro__ if kind.__module__.partition(".")[0] not in ("flwr", "abc", "builtins")
+    ]
+    methods = [
+        name for kind in kinds for name, value in vars(kind).items() if callable(value) and name not in _HARMLESS
+    ]
+    methods += [name for name in vars(strategy) if callable(getattr(type(strategy), name, None))]
+    return ", ".join(dict.fromkeys(methods))

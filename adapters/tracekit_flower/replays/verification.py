@@ -1,0 +1,292 @@
+"""What the clients really did, as the recorder saw it, against what the plan asked of them."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tracekit.errors import ReplayError
+from tracekit.planning import Plan, amounts
+from tracekit.planning.assignments import Assignment
+from tracekit.planning.participation import OK, PHASES
+from tracekit.planning.speeds import training_work
+from tracekit.planning.timing import Clock
+from tracekit.schema import ClientRound, Phase, Profile, Round, Status
+from tracekit.wording import counted, listed
+from tracekit_flower.recorder.server.reports import Report
+from tracekit_flower.replays.workload import Workload
+
+log = logging.getLogger("tracekit")
+_FIELDS: dict[Phase, dict[str, str]] = {
+    "train": {"batch-size": "batch_size", "epochs": "epochs", "volume": "volume", "labels": "label_counts"},
+    "evaluate": {"volume": "eval_volume", "labels": "eval_label_counts"},
+}
+_WORK = ("batch-size", "epochs", "volume")
+_EXACT = (None, "declared", "inferred")
+_UNTIMED = (
+    "The simulated times are for the planned batch sizes, epochs and volumes, and not every client was seen to do "
+    "that much work."
+)
+
+
+@dataclass
+class _Observed:
+    """One client's turn. Under secure aggregation it answers several times a round, and trains only once."""
+
+    client: int
+    planned: dict[str, Any]
+    reported: bool = False
+    found: dict[str, Any] = field(default_factory=dict)
+    """By factor, with the values that were seen only in part."""
+    exact: dict[str, Any] = field(default_factory=dict)
+
+    def confirmed(self) -> set[str]:
+        return {factor for factor, value in self.exact.items() if value == self.planned[factor]}
+
+
+class Verification:
+    """A factor counts as applied only if it was seen to hold for every client that trained, and nobody was seen
+    to evaluate on other samples than the planned ones.
+
+    `insisted` are factors that are off, but whose common value the user chose, so that it must hold as well.
+    `kept` are those that are left to the app. A `plain_loop` is known to take exactly one step for each batch.
+    """
+
+    def __init__(
+        self, plan: Plan, workload: Workload, insisted: Collection[str], kept: Collection[str], plain_loop: bool
+    ) -> None:
+        self.plan, self.workload, self._kept, self._plain_loop = plan, workload, kept, plain_loop
+        self._required = {*plan.factors, *insisted}
+        self._labels = {name: label for label, name in plan.label_map.items()}
+        self._reported = workload.label_names(plan)
+        self._unsteered = bool(workload.advice("steering"))
+        self._turns: dict[tuple[int, Phase, str], _Observed] = {}
+        self._closed = 0
+        self._seen: set[str] = set()
+        self._unseen: set[str] = set()
+        self._noted: set[str] = set()
+
+    def compare(self, assignment: Assignment, phase: Phase, report: Report | None) -> str | None:
+        """Take in one reply, and say what is wrong with it, if anything."""
+        counts = {self._labels[name]: count for name, (_, count) in getattr(assignment, phase).items() if count}
+        values: tuple[Any, ...] = (assignment.batch_size, assignment.epochs, sum(counts.values()), counts)
+        planned = dict(zip(_FIELDS["train"], values, strict=True))
+        turn = self._turns.setdefault((assignment.round, phase, assignment.id), _Observed(assignment.index, planned))
+        if report is None:
+            return None
+        if report.id != assignment.id:
+            return self._failed(
+                ["participation"], assignment.round, f"client {report.id} answered in place of client {assignment.id}"
+            )
+        turn.reported = True
+        problems = self._compare_values(assignment, phase, report.profile, turn)
+        if phase == "train" and report.steps is not None and not problems:
+            problems = self._compare_steps(assignment, report.steps, report.profile, turn)
+        return "\n".join(reversed(dict.fromkeys(reversed(problems)))) or None
+
+    def _compare_values(self, assignment: Assignment, phase: Phase, profile: Profile, turn: _Observed) -> list[str]:
+        trains, problems = phase == "train", []
+        for factor, name in _FIELDS[phase].items():
+            found, origin, wanted = getattr(profile, name), profile.origins.get(name), turn.planned[factor]
+            # A partial evaluation may be that of another loader altogether.
+            if found is None or not (origin in _EXACT or (trains and origin == "partial")):
+                continue
+            if isinstance(found, dict):
+                found = {self._reported.get(label, label): count for label, count in found.items() if count}
+            turn.found[factor] = found
+            if origin in _EXACT:
+                turn.exact[factor] = found
+            if factor in self._kept or found == wanted:
+                continue
+            if _may_agree(factor, found, wanted, turn.planned["volume"], partial=origin == "partial"):
+                continue
+            did = "had" if trains else "evaluated on"
+            seen = f"client {assignment.id} {did} {_worded(factor, found)}, and the plan has {_worded(factor, wanted)}"
+            if factor in self._required:
+                problems.append(self._failed([factor], assignment.round, seen))
+                problems.append(self.workload.advice(factor if trains else "evaluation"))
+            else:
+                self.note(factor, f"The factor {factor} is off, and the app goes its own way there: {seen}.")
+        return problems
+
+    def _compare_steps(self, assignment: Assignment, steps: int, profile: Profile, turn: _Observed) -> list[str]:
+        """Values that were only declared, and batches that were only loaded, must show in the optimizer's steps."""
+        if not turn.exact.keys() >= set(_WORK):
+            return []
+        size, epochs, volume = (turn.exact[factor] for factor in _WORK)
+        batches = epochs * math.ceil(volume / size)
+        # An app may drop each epoch's last batch, and the batches that do not fill a last accumulated step.
+        fewest = batches if self._plain_loop else epochs * (volume // size // (profile.accumulation or 1))
+        declared = any(profile.origins.get(_FIELDS["train"][factor]) == "declared" for factor in _WORK)
+        if fewest <= steps and (steps <= batches or not declared):
+            return []
+        turn.exact.clear()
+        seen = (
+            f"client {assignment.id} took {counted(steps, 'optimizer step')}, and {counted(epochs, 'epoch')} of "
+            f"{counted(volume, 'sample')} at batch size {size:,} would take {batches:,}"
+        )
+        doubted = [factor for factor in _FIELDS["train"] if factor in self._required]
+        # Several steps on one batch, or a batch that is skipped on purpose, cannot be told from a mistake.
+        if doubted and (self._plain_loop or (declared and steps < fewest)):
+            return [self._failed(doubted, assignment.round, seen), self.workload.advice("steps")]
+        if doubted:
+            self.note("steps", f"The clients' work cannot be verified: in round {assignment.round}, {seen}.")
+        return []
+
+    def note(self, topic: str, text: str) -> None:
+        """Tell the user, once a topic."""
+        if topic not in self._noted:
+            self._noted.add(topic)
+            log.warning("%s", text)
+
+    def close(self, round: Round) -> None:
+        """Take in a finished round as it is stored. Raise if it is not the planned one."""
+        turns = {key[1:]: self._turns.pop(key) for key in list(self._turns) if key[0] <= round.round}
+        if not round.round:
+            return
+        self._check_participants(round)
+        entries = [(entry, turns[entry.phase, entry.id]) for entry in round.clients if (entry.phase, entry.id) in turns]
+        for entry, turn in entries:
+            if not turn.reported:  # Nothing shows that it was this client that answered.
+                self._unseen.add("participation")
+            if entry.phase == "train":
+                confirmed = turn.confirmed()
+                self._seen |= confirmed
+                self._unseen |= _FIELDS["train"].keys() - confirmed
+                self._check_data(round.round, entry, turn)
+        self._seen.add("participation")
+        if self.plan.clock:
+            self._check_clock(self.plan.clock, round, entries)
+
+    def _check_participants(self, round: Round) -> None:
+        skipped = range(self._closed + 1, round.round) if "participation" in self.plan.factors else ()
+        self._closed = round.round
+        for stored in (*(Round(round=number) for number in skipped), round):
+            planned, found = _statuses(self.plan, stored, "train")
+            if found.keys() != planned.keys():
+                wanted, asked = (listed(list(ids), 6) or "nobody" for ids in (planned, found))
+                seen = f"the plan has {wanted} train, but the server asked {asked}"
+                advice = "It must send a training message to every client that it samples, once a round."
+            elif found != planned:
+                name = next(name for name in planned if found[name] != planned[name])
+                seen = f"the turn of client {name} ended as {found[name]!r}, and the plan has {planned[name]!r}"
+                advice = "The server must wait for every reply, and a client must fail only when the plan says so."
+            else:
+                continue
+            raise ReplayError(f"{self._failed(['participation'], stored.round, seen)} {advice}")
+        if self.plan.turns(round.round, "evaluate") and not as_planned(self.plan, round, "evaluate"):
+            self.note(
+                "evaluate",
+                f"The app did not evaluate on its clients in round {round.round}, where the trace does. Such turns are "
+                "left out of the replay, and of its clock.",
+            )
+
+    def _check_data(self, number: int, entry: ClientRound, turn: _Observed) -> None:
+        """Where a client's samples were not seen, the count in its reply must not speak against the plan.
+
+        Data that cannot be steered is the plan's only by chance, as in an app's own recording, so that must be shown.
+        """
+        confirmed, volume = turn.confirmed(), turn.planned["volume"]
+        doubted = [factor for factor in ("volume", "labels") if factor in self._required - confirmed]
+        count, agreeing = turn.found.get("volume", entry.weight), {volume}
+        if not doubted or ("volume" in turn.found and not self._unsteered):
+            return
+        if not self._unsteered:  # Some apps weigh their clients alike, or by their batches, or by all their epochs.
+            batches = volume / turn.planned["batch-size"]
+            agreeing |= {None, 1, math.floor(batches), math.ceil(batches), volume * turn.exact.get("epochs", 1)}
+        if count not in agreeing:
+            said = "did not say how many samples it had" if count is None else f"reported {count:,.0f} samples"
+            seen = f"client {entry.id} {said}, and the plan has {volume:,}"
+        elif self._unsteered and "labels" in doubted and "labels" not in turn.found:
+            doubted, seen = ["labels"], f"client {entry.id} trained on whatever labels the app loaded"
+        else:
+            return
+        raise ReplayError(f"{self._failed(doubted, number, seen)}\n{self.workload.advice(','.join(doubted))}")
+
+    def _check_clock(self, clock: Clock, round: Round, entries: Sequence[tuple[ClientRound, _Observed]]) -> None:
+        """The stored times must be what the recorded speeds give for the work that the clients were seen to do."""
+        stored, expected = [round.simulated_seconds], [clock.server_seconds(round.round)]
+        for phase in PHASES:
+            if not as_planned(self.plan, round, phase):
+                continue
+            timed = [(entry, turn) for entry, turn in entries if entry.phase == phase]
+            clients = np.array([turn.client for _, turn in timed], np.int64)
+            work = np.array([self._work(clock, entry, turn) for entry, turn in timed], np.float64)
+            stored += [entry.simulated_seconds for entry, _ in timed]
+            expected += clock.turns(round.round, phase, clients, np.full(len(timed), OK), work)[1].tolist()
+            waits = (entry.simulated_seconds or 0 for entry in round.clients if entry.phase == phase)
+            expected[0] += max(waits, default=0)
+            if np.isnan(work).any():
+                self._unseen.add("timing")
+        if not np.allclose(np.array(stored, np.float64), expected, rtol=1e-9, atol=1e-9):
+            self._unseen.add("timing")
+        elif len(stored) > 1:
+            self._seen.add("timing")
+
+    def _work(self, clock: Clock, entry: ClientRound, turn: _Observed) -> float:
+        """What a turn was seen to do, in the clock's units, or NaN."""
+        if entry.phase == "evaluate":
+            samples = turn.exact.get("volume", entry.weight) if clock.scales_evaluation else 1
+            return math.nan if samples is None else samples
+        # What is left to the app is as it was in the recording, for which the clock assumed these.
+        assumed = {"batch-size": amounts.BATCH_SIZE, "epochs": amounts.EPOCHS}
+        values = turn.exact | {factor: assumed[factor] for factor in assumed if factor in self._kept}
+        return float(training_work(*np.array([values.get(factor, math.nan) for factor in _WORK])))
+
+    def _failed(self, factors: Sequence[str], round: int, seen: str) -> str:
+        """Strike `factors` off, and say why."""
+        self._unseen.update(factors)
+        which = f"factor {factors[0]}" if len(factors) == 1 else f"factors {', '.join(factors)}"
+        return f"The {which} did not take effect: in round {round}, {seen}."
+
+    def run_fields(self) -> dict[str, list[str]]:
+        """The trace's `factors` and `unverified_factors`, as they stand."""
+        applied = [factor for factor in self.plan.factors if factor in self._seen - self._unseen]
+        return {"factors": applied, "unverified_factors": [name for name in self.plan.factors if name not in applied]}
+
+
+def explain_unverified(plan: Plan, workload: Workload, factors: Sequence[str]) -> None:
+    """Say, after a finished replay, why each of these factors could not be verified."""
+    if not factors or not plan.rounds:
+        return
+    turns = ((turn, round) for round in range(1, plan.rounds + 1) for turn in plan.turns(round) if turn.status == "ok")
+    if not any(count for turn, round in turns for _, count in plan.assignment(turn.client, round).train.values()):
+        log.warning("No client with samples got to train, so these are unverified: %s.", ", ".join(factors))
+        return
+    for factor in factors:
+        advice = _UNTIMED if factor == "timing" else workload.advice(factor)
+        log.warning("The factor %s is unverified: it could not be observed in full. %s", factor, advice)
+
+
+def as_planned(plan: Plan, round: Round, phase: Phase) -> bool:
+    """Whether the plan's clients took part in this phase of a finished round, and ended as it says."""
+    planned, found = _statuses(plan, round, phase)
+    return found == planned
+
+
+def _statuses(plan: Plan, round: Round, phase: Phase) -> tuple[dict[str, Status], dict[str, Status]]:
+    planned = {plan.ids[turn.client]: turn.status for turn in plan.turns(round.round, phase) or ()}
+    return planned, {entry.id: entry.status for entry in round.clients if entry.phase == phase}
+
+
+def _may_agree(factor: str, found: Any, wanted: Any, volume: int, *, partial: bool) -> bool:
+    """Whether the plan could have led to a value that is inexact, or `partial` as with `drop_last`."""
+    if factor == "batch-size":  # Opacus keeps the number of batches, and evens out their expected size.
+        batches = {max(whole(volume / wanted), 1) for whole in (math.floor, math.ceil)}
+        return any(abs(found - volume / count) <= 0.5 for count in batches)
+    if not partial:
+        return False
+    if factor == "labels":
+        return all(count <= wanted.get(label, 0) for label, count in found.items())
+    return bool(found <= wanted if factor == "volume" else found == wanted)
+
+
+def _worded(factor: str, value: int | Mapping[str, int]) -> str:
+    if isinstance(value, Mapping):
+        return "the label counts " + listed([f"{label}: {count:,}" for label, count in sorted(value.items())], 10)
+    return {"batch-size": "batch size {:,}", "epochs": "{:,} as its epochs", "volume": "{:,} samples"}[factor].format(
+        value
+    )

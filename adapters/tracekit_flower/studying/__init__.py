@@ -1,6 +1,0 @@
-"""Running a study: many replays, side by side, that can be taken up again after an interruption."""
-
-from tracekit_flower.studying.crew import Progress
-from tracekit_flower.studying.run import study
-
-__all__ = ["Progress", "study"]

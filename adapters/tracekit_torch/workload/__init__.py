@@ -1,0 +1,1 @@
+"""The built-in workload's data, models and training. On the CPU it runs without importing torch."""

@@ -1,0 +1,56 @@
+"""The two models as plain PyTorch modules. They define what the fast kernels must compute."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tracekit_torch.workload.cuda import exclusive_fp32
+from tracekit_torch.workload.data.loading import load_data
+from tracekit_torch.workload.jobs import Array, Setup
+from tracekit_torch.workload.models import layer_shapes
+
+
+def build_module(setup: Setup, weights: Mapping[str, Array]) -> nn.Module:
+    """The model on `setup.device`, holding a copy of `weights`. It draws nothing from torch's global generator."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for name, shape in layer_shapes(setup).items():
+        if name.startswith("conv"):
+            layers[name] = nn.Conv2d(shape[1], shape[0], shape[2], device="meta")
+            layers[f"{name}_relu"] = nn.ReLU()
+            layers[f"{name}_pool"] = nn.MaxPool2d(2)
+        else:
+            layers[f"{name}_input"] = nn.Flatten() if name == "fc1" else nn.ReLU()
+            layers[name] = nn.Linear(shape[1], shape[0], device="meta")
+    module = nn.Sequential(layers)
+    state = {name: torch.tensor(value, dtype=torch.float32, device=setup.device) for name, value in weights.items()}
+    module.load_state_dict(state, assign=True)
+    return module
+
+
+def tensors(setup: Setup, indices: Array, *, test: bool = False) -> tuple[Tensor, Tensor]:
+    """Samples as the module takes them, not augmented, and their class numbers, both on `setup.device`."""
+    data = load_data(setup)
+    split = data.test if test else data.train
+    indices = np.asarray(indices, np.int64)
+    inputs = as_floats(torch.from_numpy(split.take(indices)).to(setup.device))
+    return inputs, torch.from_numpy(split.labels(indices)).to(setup.device)
+
+
+def as_floats(samples: Tensor) -> Tensor:
+    """Pixels from 0 to 1, and feature vectors as they are. Pictures cross to the device as bytes."""
+    return samples / 255 if samples.dtype == torch.uint8 else samples
+
+
+def score_with_module(setup: Setup, weights: Mapping[str, Array], indices: Array) -> Array:
+    """Three rows: whether each of these test samples was told right, its loss, and its class."""
+    with exclusive_fp32(), torch.no_grad():
+        module, scores = build_module(setup, weights), []
+        for start in range(0, len(indices), 2048):
+            inputs, targets = tensors(setup, indices[start : start + 2048], test=True)
+            logits = module(inputs)
+            losses = nn.functional.cross_entropy(logits, targets, reduction="none")
+            scores.append(torch.stack([(logits.argmax(1) == targets).float(), losses, targets.float()]))
+        return torch.hstack(scores).cpu().numpy()
