@@ -1,7 +1,8 @@
-"""From labels, as users hold them, to counts by name."""
+"""Labels as users hold them, turned into names and counts. It needs only numpy, since bundles carry a copy."""
 
 import math
 import numbers
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 MAX_LABELS = 10_000
 MAX_NAME = 200
+_WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 
 
 def plain(value: Any) -> Any:
@@ -25,19 +27,32 @@ def whole(value: Any, least: int) -> int:
 
 
 def label_name(label: Any) -> str:
-    """1, 1.0 and True are all the label "1"."""
-    label = plain(label)
+    """The name under which a trace holds a label, whether it comes from a client, a data set or a table.
+
+    >>> [label_name(label) for label in (1, 1.0, True, "1.0", b"cat", "007", 1.5)]
+    ['1', '1', '1', '1', 'cat', '007', '1.5']
+    """
+    if not isinstance(label, np.floating):  # As a Python float, a float32 of 0.1 would gain digits.
+        label = plain(label)
     if isinstance(label, bytes):
         label = label.decode(errors="replace")
     if isinstance(label, str):
-        if len(label) > MAX_NAME:
-            raise ValueError(f"has a label of more than {MAX_NAME} characters")
-        return label
+        match = _WHOLE_FLOAT.fullmatch(label)
+        return match[1] if match else label
     if not isinstance(label, numbers.Real) or not math.isfinite(label):
         raise ValueError("has missing values, or values that are neither numbers nor strings")
-    if label % 1:
+    return str(label if label % 1 else math.floor(label))
+
+
+def class_name(label: Any) -> str:
+    """`label_name` for a label that a client may send. Measurements and long texts raise ValueError."""
+    name = label_name(label)
+    if isinstance(plain(label), str | bytes):
+        if len(name) > MAX_NAME:
+            raise ValueError(f"has a label of more than {MAX_NAME} characters")
+    elif plain(label) % 1:
         raise ValueError("has fractions, which are regression targets and not classes")
-    return str(math.floor(label))
+    return name
 
 
 def named_counts(counts: Any) -> dict[str, int]:
@@ -46,7 +61,7 @@ def named_counts(counts: Any) -> dict[str, int]:
     named: dict[str, int] = {}
     for label, count in pairs:
         if count := whole(count, 0):
-            name = label_name(label)
+            name = class_name(label)
             named[name] = named.get(name, 0) + count
             if len(named) > MAX_LABELS:
                 raise ValueError(f"has more than {MAX_LABELS:,} different labels")

@@ -13,7 +13,7 @@ from tracekit_formats.classes import instead_of_classes
 from tracekit_formats.holdings import read_holdings
 from tracekit_formats.layouts import read_table
 from tracekit_formats.matrices import client_with
-from tracekit_formats.names import is_private, label_name, name_clients, role_of, split_of
+from tracekit_formats.names import is_private, label_in, name_clients, role_of, split_of
 from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Document, Options
 from tracekit_formats.sheets import read_sheet
@@ -28,7 +28,7 @@ def counted_labels(labels: list[Any]) -> dict[str, int] | None:
     labels = [label[0] if isinstance(label, list) and len(label) == 1 else label for label in labels]
     if not all(isinstance(label, int | str) or (isinstance(label, float) and label.is_integer()) for label in labels):
         return None
-    counts = Counter(label_name(label) if isinstance(label, str) else int(label) for label in labels)
+    counts = Counter(label_in(label) if isinstance(label, str) else int(label) for label in labels)
     named: Counter[str] = Counter()
     for label in sorted(counts, key=lambda label: (isinstance(label, str), label)):
         named[str(label)] += counts[label]
@@ -109,7 +109,7 @@ def read_pfllib(content: dict[str, Any]) -> Document:
         isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs) for pairs in held
     ):
         raise TracekitError(f"in PFLlib's layout, `{PFLLIB_KEY}` has a list of [label, count] for each client.")
-    if label_name(str(content.get("num_clients", len(held)))) != str(len(held)):
+    if label_in(str(content.get("num_clients", len(held)))) != str(len(held)):
         raise TracekitError(
             f"it has counts for {len(held):,} clients, but `num_clients` is {content['num_clients']!r}."
         )
@@ -120,7 +120,7 @@ def read_pfllib(content: dict[str, Any]) -> Document:
 def _counted(name: str, pairs: Iterable[Sequence[Any]]) -> Document:
     counts: dict[str, int] = {}
     for key, count in pairs:
-        label = label_name(str(key))
+        label = label_in(str(key))
         if type(count) not in (int, float) or count < 0 or count % 1:
             raise TracekitError(f"client {name!r} has {count!r} of the label {label!r}, which is not a count.")
         if label in counts:

@@ -23,7 +23,7 @@ from tracekit_formats.columns import (
 from tracekit_formats.counts import Block, as_counts
 from tracekit_formats.doubts import refuse_doubtful_labels, refuse_samples, refuse_turned
 from tracekit_formats.matrices import label_counts
-from tracekit_formats.names import counts_samples, label_name, name_clients, refuse_case_twins, role_of
+from tracekit_formats.names import counts_samples, label_in, name_clients, refuse_case_twins, role_of
 from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Document
 from tracekit_formats.sheets import Sheet
@@ -199,7 +199,7 @@ def _without_sum_row(block: Block, clients: list[Document]) -> tuple[Block, list
 
 
 def _add_counts(sheet: Sheet, block: Block, clients: Sequence[Document], volume: int | None) -> None:
-    names = [label_name(sheet.titles[column]) for column in block.columns]
+    names = [label_in(sheet.titles[column]) for column in block.columns]
     _check_names(sheet, "label", names, "column", [column + 1 for column in block.columns])
     rest = block.volumes[:, None] - block.cells
     if len(names) == 1 and block.columns[0] in sheet.kept() and is_whole(np.hstack([rest, block.cells])).all():

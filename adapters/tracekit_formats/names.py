@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from tracekit.errors import TracekitError
+from tracekit.labels import label_name
 
 _HOLDERS = (
     "client|site|hospital|center|centre|user|node|partition|device|writer|silo|clinic|worker|participant|party"
@@ -185,13 +186,13 @@ def is_statistic(name: str) -> bool:
     return folded(name) in ("mean", "average", "avg", "median", "std", "min", "max")
 
 
-def label_name(text: str) -> str:
-    """A label as typed, except that a whole number written as a float is that number.
+def label_in(cell: str) -> str:
+    """The name of the label in a table's cell, where a whole number may have a decimal comma.
 
-    >>> label_name("3.0"), label_name("007"), label_name("1.5")
+    >>> label_in("3,0"), label_in("007"), label_in("1.5")
     ('3', '007', '1.5')
     """
-    return match[1] if (match := re.fullmatch(r"(-?(?:0|[1-9][0-9]*))[.,]0+", text)) else text
+    return label_name(re.sub(r"^(-?(?:0|[1-9][0-9]*)),(?=0+\Z)", r"\1.", cell))
 
 
 def metric_name(title: str) -> tuple[str, str]:

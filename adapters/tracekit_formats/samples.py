@@ -33,7 +33,7 @@ from tracekit_formats.names import (
     is_measure,
     is_private,
     is_total,
-    label_name,
+    label_in,
     named_alike,
     names_samples,
     natural,
@@ -146,7 +146,7 @@ def _private_twin(sheet: Sheet, rows: Sequence[Row], samples: int, columns: _Col
     unshared = len({(row.cells[label], row.cells[columns.client]) for row in rows}) == labels > clients > 1
     for column in sorted(twins):
         title = sheet.titles[column]
-        copied = all(label_name(row.cells[column]) == label_name(row.cells[label]) for row in rows)
+        copied = all(label_in(row.cells[column]) == label_in(row.cells[label]) for row in rows)
         paired = 2 < len({row.cells[column] for row in rows}) == labels <= samples / 2
         if (copied or paired) and (is_age(title) or names_samples(title) or (unshared and role_of(title) != "label")):
             return title
@@ -362,7 +362,7 @@ def _count(sheet: Sheet, rows: Sequence[Row], repeats: Sequence[int], columns: _
         values, _ = numbers_in(sheet, rows, [count], counts=True)
         require(sheet, rows, [count], is_whole(values), "is not a count. If rows are samples, use --count-column none")
         sizes = values[:, 0].astype(int).tolist()
-    names = {} if label is None else {text: label_name(text) for text in {row.cells[label] for row in rows}}
+    names = {} if label is None else {text: label_in(text) for text in {row.cells[label] for row in rows}}
     parts: dict[str, Holdings] = defaultdict(lambda: defaultdict(Counter))
     for (_, cells), size, times in zip(rows, sizes, repeats, strict=True):
         counts = parts["" if split is None else cells[split]][cells[client]]

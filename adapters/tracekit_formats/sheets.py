@@ -10,7 +10,7 @@ from itertools import chain, dropwhile, islice, zip_longest
 from tracekit.errors import TracekitError
 from tracekit.wording import counted, listed
 from tracekit_formats.cells import HEAD, Row
-from tracekit_formats.names import folded, label_name, role_of
+from tracekit_formats.names import folded, label_in, role_of
 from tracekit_formats.numbers import is_number
 from tracekit_formats.options import Options
 
@@ -218,18 +218,18 @@ def _chosen(sheet: Sheet) -> Iterator[Row]:
     for title, value in sheet.options.conditions():
         wanted.setdefault(sheet.named(title, "--where"), set()).add(value)
     same = str if sheet.options.case_sensitive else str.casefold
-    wanted = {column: {same(label_name(value)) for value in values} for column, values in wanted.items()}
+    wanted = {column: {same(label_in(value)) for value in values} for column, values in wanted.items()}
     seen: dict[int, dict[str, bool]] = {column: {} for column in wanted}
     for row in sheet.rows:
         keep = True
         for column, verdicts in seen.items():
             if (cell := row.cells[column]) not in verdicts:
-                verdicts[cell] = same(label_name(cell)) in wanted[column]
+                verdicts[cell] = same(label_in(cell)) in wanted[column]
             keep &= verdicts[cell]
         if keep:
             yield row
     for column, verdicts in seen.items():
-        if missing := wanted[column] - {same(label_name(cell)) for cell in verdicts}:
+        if missing := wanted[column] - {same(label_in(cell)) for cell in verdicts}:
             values = listed(list(verdicts), 10)
             raise TracekitError(
                 f"--where: no row has {min(missing)!r} as its {sheet.titles[column]}. It holds {values}."

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tracekit.labels import MAX_LABELS, label_name, whole
+from tracekit.labels import MAX_LABELS, class_name, whole
 
 LEVELS = ("none", "distinct", "noised", "exact")
 ID_KEY = "tracekit-id"
@@ -62,7 +62,7 @@ def _epsilon(value: Any) -> float:
 
 def _label_list(value: Any) -> tuple[str, ...]:
     labels = [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-    names = tuple(dict.fromkeys(map(label_name, labels)))
+    names = tuple(dict.fromkeys(map(class_name, labels)))
     if not 2 <= len(names) <= MAX_LABELS:
         raise ValueError(f"must name 2 to {MAX_LABELS:,} labels, such as '0,1,2'")
     return names

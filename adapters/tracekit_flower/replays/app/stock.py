@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tracekit.labels import label_name
 from tracekit.planning.assignments import SamplePool, Share
 
 _HELD_OUT = 5  # Of the samples that an app offers for both training and evaluation, one in five is for evaluation.
@@ -59,8 +60,13 @@ def make_stock(size: int, labels: Any = None, names: Sequence[str] = ()) -> Stoc
         values = values.astype(np.int64) if whole else np.zeros(0)
     if values.shape != (size,):
         return Stock(size, np.arange(size), None, np.zeros(size, np.uint8))
-    found, codes = np.unique(values.astype(str) if values.dtype.kind == "O" else values, return_inverse=True)
-    texts = tuple(str(value) for value in found.tolist())
+    if values.dtype.kind in "OSU":
+        try:
+            values = np.array([label_name(value) for value in values.tolist()], str)
+        except ValueError:
+            return make_stock(size)
+    found, codes = np.unique(values, return_inverse=True)
+    texts = tuple(map(label_name, found))
     named = {str(number): name for number, name in enumerate(names)} if len(set(names)) == len(names) else {}
     # Folders 0, 1, 10, 2 have the labels 0, 1, 2, 3. A recorded "2" means the label, and not the folder of that name.
     if any(name != label and name in named for label, name in named.items()):

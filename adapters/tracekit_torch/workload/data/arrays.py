@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from tracekit.labels import label_name
 from tracekit_torch.workload.data.splits import Source
 from tracekit_torch.workload.jobs import Array
 
@@ -85,9 +86,7 @@ def _labels(labels: Array) -> tuple[list[str], Array]:
     if labels.dtype.kind not in "buifSU" or (labels.dtype.kind == "f" and not np.isfinite(labels).all()):
         raise ValueError("its labels must all be strings or finite numbers")
     values, positions = np.unique(labels.ravel(), return_inverse=True)
-    if values.dtype.kind in "SU":
-        return [str(value.decode() if isinstance(value, bytes) else value) for value in values], positions
-    return [str(int(value) if value == int(value) else value) for value in values], positions
+    return [label_name(value) for value in values], positions
 
 
 def _in_order(names: set[str]) -> tuple[str, ...]:

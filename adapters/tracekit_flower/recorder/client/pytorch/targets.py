@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tracekit.labels import label_name, named_counts
+from tracekit.labels import class_name, named_counts
 from tracekit_flower.recorder.client.pytorch.batches import values_of
 from tracekit_flower.recorder.client.pytorch.loops import Pass
 from tracekit_flower.recorder.client.pytorch.matches import (
@@ -138,7 +138,7 @@ def _names(counts: Mapping[str, int], pairs: Pairs, mapped: bool, renamed: bool,
     if not mapped and all(value.isdecimal() and not _is_ignored(int(value), width) for value in counts):
         return {value: value for value in counts}
     links = {link for values, read in pairs for link in zip(values if mapped else read, read, strict=True)}
-    targets = {label_name(value): target for value, target in links}
+    targets = {class_name(value): target for value, target in links}
     names: dict[str, str | None] = {}
     for value in counts:
         if value not in targets:  # It came only in batches without a loss, or was kept from the loss.
