@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from tracekit.format.columns import Ints, Maps, Mask, Numbers, Table, Text, expect
+from tracekit.format.consistency import MAY_BE_HIGH, MAY_BE_LOW, VOLUME_OF, Bound, contradict, exceeds, too_few
 from tracekit.format.encoding import offsets_of
 from tracekit.format.findings import Finding
 from tracekit.format.places import Place
 
-_PAIRS = {"label_counts": "volume", "eval_label_counts": "eval_volume"}
 _NOT_VALUES = {"id", "round", "changes", "origins"}
 
 
@@ -33,20 +33,10 @@ class Profiles:
             rows[self.owners[chosen & self.origins.keys.equals(field)]] = True
         return rows
 
-    def at_most_true(self, field: str) -> Mask:
-        """The rows in which `field` is known, and not above the true value."""
-        return self.table.columns[field].mask & ~self.marked(field, "noised", "unverified")
-
-    def at_least_true(self, field: str) -> Mask:
-        """The rows in which `field` is known, and not below the true value."""
-        return self.table.columns[field].mask & ~self.marked(field, "noised", "unverified", "partial", "suppressed")
-
-    def contradict(self, first: str, first_values: Ints, second: str, second_values: Ints) -> Mask:
-        """The rows in which two accounts of one number differ in a way that their origins do not explain."""
-        above, below = first_values > second_values, first_values < second_values
-        return (above & self.at_most_true(first) & self.at_least_true(second)) | (
-            below & self.at_least_true(first) & self.at_most_true(second)
-        )
+    def bound(self, field: str, values: Ints) -> Bound:
+        """`values`, which `field` states or implies, with the rows in which they bound the true ones."""
+        known = self.table.columns[field].mask
+        return Bound(values, known & ~self.marked(field, *MAY_BE_HIGH), known & ~self.marked(field, *MAY_BE_LOW))
 
 
 def _row_sums(counts: Maps, entries: Ints | Mask) -> Ints:
@@ -76,7 +66,7 @@ def withheld(profiles: Profiles) -> Iterator[Finding]:
 
 
 def label_sum(profiles: Profiles) -> Iterator[Finding]:
-    for counts, volume in _PAIRS.items():
+    for counts, volume in VOLUME_OF.items():
         yield from _label_sum(profiles, counts, volume)
 
 
@@ -85,7 +75,7 @@ def _label_sum(profiles: Profiles, field: str, volume_field: str) -> Iterator[Fi
     if not counts.mask.any():
         return
     entries = expect(counts.values, Numbers).values
-    wrong = profiles.contradict(field, _row_sums(counts, entries), volume_field, volume)
+    wrong = contradict(profiles.bound(field, _row_sums(counts, entries)), profiles.bound(volume_field, volume))
     if entries.sum(dtype=float) >= 2.0**63:  # Such a sum wraps around, and could land on the volume.
         wrong |= np.bincount(counts.owners, entries, len(counts)) > 2.0**63
 
@@ -102,11 +92,12 @@ def distinct_labels(profiles: Profiles) -> Iterator[Finding]:
         return
     counts, volume, distinct = table.maps("label_counts"), table.numbers("volume"), table.numbers("distinct_labels")
     held = _row_sums(counts, expect(counts.values, Numbers).values > 0)
-    wrong = profiles.contradict("distinct_labels", distinct.values, "label_counts", held)
+    stated = profiles.bound("distinct_labels", distinct.values)
+    wrong = contradict(stated, profiles.bound("label_counts", held))
     yield from place.findings(
         "distinct-labels", wrong, lambda row: f"is {place.value(row)}, but label_counts has {held[row]} with samples"
     )
-    many = (distinct.values > volume.values) & profiles.at_most_true(place.name) & profiles.at_least_true("volume")
+    many = exceeds(stated, profiles.bound("volume", volume.values))
     yield from place.findings(
         "distinct-labels", many & ~wrong, lambda row: f"is {place.value(row)}, but volume is {volume.values[row]}"
     )
@@ -114,11 +105,11 @@ def distinct_labels(profiles: Profiles) -> Iterator[Finding]:
 
 def min_count(profiles: Profiles) -> Iterator[Finding]:
     least = profiles.table.numbers("min_count")
-    for field in _PAIRS if least.mask.any() else ():
+    for field in VOLUME_OF if least.mask.any() else ():
         counts = profiles.table.maps(field)
         entries = expect(counts.values, Numbers).values
         floor = np.where(least.mask & profiles.marked(field, "suppressed"), least.values, 0)[counts.owners]
-        wrong = (entries > 0) & (entries < floor)
+        wrong = too_few(entries, floor)
         yield from profiles.place[field]["values"].findings("min-count", wrong, lambda _: "is below min_count")
 
 
