@@ -1,20 +1,160 @@
-"""Giving an app's DataLoaders one client's samples and batch size, for the length of one call."""
+"""An app's DataLoaders: noting where it makes them, finding those it trains and evaluates on, and steering those."""
 
+import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest.mock import patch
+from functools import wraps
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from tracekit.patches import patched
 from tracekit.schema import Phase
-from tracekit_torch.steering.datasets import Rows, narrow
-from tracekit_torch.steering.marks import Mark
-from tracekit_torch.steering.sites import Loaders, Origin
+from tracekit_torch.steering.datasets import LoaderData, Rows, narrow
+from tracekit_torch.steering.marks import Mark, Site
 
+_WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 _WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE: a list's or an array's length cannot be patched.
+
+
+class _Original(NamedTuple):
+    """A loader as the app made it."""
+
+    site: Site | None
+    dataset: Any
+    sampler: Any
+    batch_size: int | None
+    shuffled: bool
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset) or not isinstance(self.dataset, Sized)
+
+
+class Loaders:
+    """The live DataLoaders of the code in `folder`. Apps keep them between messages, so this outlives one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._prefix = f"{folder}{os.sep}"
+        self.originals: WeakKeyDictionary[DataLoader, _Original] = WeakKeyDictionary()
+
+    @contextmanager
+    def watched(
+        self,
+        made: Callable[[DataLoader], object] = lambda loader: None,
+        started: Callable[[DataLoader], object] = lambda loader: None,
+    ) -> Iterator[None]:
+        """Call `made` with each new loader, and `started` before each pass over one."""
+        initialize, iterate = DataLoader.__init__, DataLoader.__iter__
+
+        @wraps(initialize)  # Lightning reads the signature.
+        def noted_initialize(loader: DataLoader, *args: Any, **kwargs: Any) -> None:
+            initialize(loader, *args, **kwargs)
+            self._note(loader, self._calling_site())
+            made(loader)
+
+        def noted_iterate(loader: DataLoader) -> Any:
+            if loader not in self.originals:  # A copy, or one read from a file.
+                self._note(loader, None)
+            started(loader)
+            return iterate(loader)
+
+        with patched(DataLoader, "__init__", noted_initialize), patched(DataLoader, "__iter__", noted_iterate):
+            yield
+
+    def _note(self, loader: DataLoader, site: Site | None) -> None:
+        sampler = loader.sampler
+        own_batches = loader.batch_size is None and loader.batch_sampler is not None
+        ordered = isinstance(sampler, data.SequentialSampler | list | range) or getattr(sampler, "shuffle", 1) is False
+        self.originals[loader] = _Original(site, loader.dataset, sampler, loader.batch_size, own_batches or not ordered)
+
+    def _calling_site(self) -> Site | None:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            code = frame.f_code
+            if code.co_filename.startswith(self._prefix):
+                return Site(code.co_filename.removeprefix(self._prefix), code.co_qualname, frame.f_lasti)
+        return None
+
+
+class LoaderFinder:
+    """Watches one call of an app, and calls `stop` when the loader of that phase begins its first pass.
+
+    `training` is the training loader, if that is known already.
+    """
+
+    def __init__(self, loaders: Loaders, phase: Phase, stop: Callable[[], None], training: Mark | None) -> None:
+        self._loaders, self._phase, self._stop, self._training = loaders, phase, stop, training
+        self._made: list[DataLoader] = []
+        self._found: dict[Phase, DataLoader] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._loaders.watched(self._made.append, self._started), same_splits():
+            yield
+
+    def sources(self) -> dict[Phase, LoaderData | str]:
+        """What was found or, as text, why it cannot be steered."""
+        return {role: self._data(loader) for role, loader in self._found.items()}
+
+    def _started(self, loader: DataLoader) -> None:
+        originals = self._loaders.originals
+        others = [other for other in self._made if other is not loader]
+        if self._phase == "train" and not torch.is_grad_enabled():
+            return
+        self._found[self._phase] = loader
+        if self._phase == "evaluate" and others and getattr(self._data(loader), "mark", ()) == self._training:
+            return  # The training accuracy, or fine-tuning, may come before the evaluation.
+        # Training data is shuffled and evaluation data is not, unless the app makes no such difference.
+        expected = self._phase == "train"
+        if originals[loader].shuffled != expected and any(originals[other].shuffled == expected for other in others):
+            return
+        ordered = [other for other in others if not originals[other].shuffled]
+        if self._phase == "train" and ordered:
+            self._found["evaluate"] = ordered[0]
+        self._stop()
+
+    def _data(self, loader: DataLoader) -> LoaderData | str:
+        originals = self._loaders.originals
+        if loader.batch_size is None:  # Opacus builds its own loader over the data set of the app's.
+            loader = next((made for made in self._made if made.dataset is loader.dataset), loader)
+        original = originals[loader]
+        if problem := _problem(original):
+            return problem
+        dataset = original.dataset
+        if not isinstance(original.sampler, _WHOLE):
+            dataset = data.Subset(dataset, [int(row) for row in getattr(original.sampler, "indices", original.sampler)])
+        return LoaderData(dataset, loader.collate_fn, Mark(original.site, original.shuffled, len(original.dataset)))
+
+
+def _problem(original: _Original) -> str | None:
+    """Why a loader cannot be steered, if it cannot."""
+    if original.streams:
+        return "its DataLoader reads a stream, whose samples cannot be picked"
+    if original.batch_size is None:
+        return "its DataLoader makes batches in its own way (batch_sampler, or batch_size=None)"
+    if not isinstance(original.sampler, (*_WHOLE, data.SubsetRandomSampler, list, range)):
+        return f"its DataLoader picks samples with a {type(original.sampler).__name__}"
+    return None
+
+
+@contextmanager
+def same_splits() -> Iterator[None]:
+    """Make an unseeded split the same in training and evaluation, even if one of them built a model first."""
+    permute = torch.randperm
+
+    def fixed(count: int, **options: Any) -> torch.Tensor:
+        if options.get("generator") in (None, torch.default_generator) and options.get("device") in (None, "cpu"):
+            options["generator"] = torch.Generator().manual_seed(torch.initial_seed())
+        return permute(count, **options)
+
+    with patched(torch, "randperm", fixed), patched(data.dataset, "randperm", fixed):
+        yield
 
 
 class Steering:
@@ -48,7 +188,7 @@ class Steering:
     @contextmanager
     def active(self) -> Iterator[None]:
         with self._undo, self._loaders.watched(self._steer, self._started):
-            for loader in list(self._loaders.origins):
+            for loader in list(self._loaders.originals):
                 self._steer(loader)
             yield
 
@@ -59,67 +199,66 @@ class Steering:
         self._steer(loader, running=True)
 
     def _steer(self, loader: DataLoader, running: bool = False) -> None:
-        origin = self._loaders.origins[loader]
-        if origin.batch_size is None:
+        original = self._loaders.originals[loader]
+        if original.batch_size is None:
             return
         trains = loader in self._trained if running else self._phase == "train"
-        role = self._role(origin, trains)
-        size = self._batch_size or origin.batch_size
+        role = self._role(original, trains)
+        size = self._batch_size or original.batch_size
         if role is None:
-            if "train" not in self._marks and trains and (running or origin.shuffled):
-                _refit(loader, size)
+            if "train" not in self._marks and trains and (running or original.shuffled):
+                _give_batch_size(loader, size)
             return
-        dataset = self._part(role, origin)
-        shuffled = origin.shuffled and len(dataset) > 0
-        sampler = data.RandomSampler(dataset) if shuffled else data.SequentialSampler(dataset)
+        dataset = self._part(role, original)
         if loader.dataset is not dataset:
-            # A generator or workers that the app keeps would carry one client's state over to the next.
-            vars(loader).update(dataset=dataset, sampler=sampler, generator=None, _iterator=None)
-        _refit(loader, size if role == "train" else origin.batch_size)
+            _give_samples(loader, dataset, original.shuffled)
+        _give_batch_size(loader, size if role == "train" else original.batch_size)
 
-    def _role(self, origin: Origin, trains: bool) -> Phase | None:
+    def _role(self, original: _Original, trains: bool) -> Phase | None:
+        """Which of the client's data a loader is to give: known by its site, or else by its data set or size."""
         marks = self._marks
-        if not isinstance(origin.dataset, Sized) or isinstance(origin.dataset, data.IterableDataset):
+        if original.streams:
             return None
-        roles = [role for role, mark in marks.items() if mark.site == origin.site]
+        roles = [role for role, mark in marks.items() if mark.site == original.site]
         if not roles:  # Another loader over the same data, as for fine-tuning or for the training accuracy.
-            roles = [role for role, dataset in self._stands_for if dataset is origin.dataset][:1]
+            roles = [role for role, dataset in self._stands_for if dataset is original.dataset][:1]
         if not roles:
             with self._true_lengths():
-                roles = [role for role, mark in marks.items() if mark.size == len(origin.dataset)]
+                roles = [role for role, mark in marks.items() if mark.size == len(original.dataset)]
         if len(roles) == 2:
             if marks["train"].shuffled != marks["evaluate"].shuffled:
-                return "train" if origin.shuffled == marks["train"].shuffled else "evaluate"
+                return "train" if original.shuffled == marks["train"].shuffled else "evaluate"
             return "train" if trains else "evaluate"
         if roles:
             return roles[0]
         functions = {mark.site[:2] for mark in marks.values() if mark.site}
-        validates = origin.site is not None and origin.site[:2] in functions and not origin.shuffled
+        validates = original.site is not None and original.site[:2] in functions and not original.shuffled
         return "evaluate" if validates and "evaluate" in marks else None
 
-    def _part(self, role: Phase, origin: Origin) -> Any:
+    def _part(self, role: Phase, original: _Original) -> Any:
+        """The client's samples for a role, which from now on stand for the loader's own data set."""
         with self._true_lengths():
-            loaded, whole = len(origin.sampler), len(origin.dataset)
+            loaded, whole = len(original.sampler), len(original.dataset)
             if role not in self._parts:
-                self._parts[role] = narrow(*self._samples(role), like=origin.dataset)
+                self._parts[role] = narrow(*self._samples(role), like=original.dataset)
                 self._stands_for.append((role, self._parts[role]))
         part = self._parts[role]
-        if all(origin.dataset is not other for other in self._parts.values()):
-            self._stands_for.append((role, origin.dataset))
+        if all(original.dataset is not other for other in self._parts.values()):
+            self._stands_for.append((role, original.dataset))
             if role == self._phase:
                 self.resized[loaded] = len(part)
             if loaded == whole:
-                self._pretend(origin.dataset, len(part))
+                self._pretend(original.dataset, len(part))
         return part
 
     def _pretend(self, dataset: Any, length: int) -> None:
-        """Apps divide by `len(train_set)` as often as by `len(loader.dataset)`, so both must be the client's."""
+        """Give a data set the client's length: apps divide by `len(train_set)` as often as by the loader's."""
         kind, lengths = type(dataset), self._lengths
         if not kind.__flags__ & _WRITTEN_IN_PYTHON:
             return
         if kind not in self._kinds:
             measure = kind.__len__
-            pretending = patch.object(kind, "__len__", lambda it: lengths[id(it)] if id(it) in lengths else measure(it))
+            pretending = patched(kind, "__len__", lambda it: lengths[id(it)] if id(it) in lengths else measure(it))
             self._undo.enter_context(pretending)
             self._kinds.add(kind)
         lengths[id(dataset)] = length
@@ -134,10 +273,15 @@ class Steering:
             self._lengths.update(pretended)
 
 
-def _refit(loader: DataLoader, batch_size: int) -> None:
-    """DataLoader refuses assignments to these attributes, because they must change together."""
-    batches = data.BatchSampler(loader.sampler, batch_size, loader.drop_last)
-    if loader.batch_size != batch_size:
-        vars(loader)["_iterator"] = None
-    if loader._iterator is None:
-        vars(loader).update(batch_size=batch_size, batch_sampler=batches)
+def _give_samples(loader: DataLoader, dataset: Any, shuffled: bool) -> None:
+    """Make a loader read `dataset`. This and the batch size bypass DataLoader's refusal to be changed."""
+    sampler = data.RandomSampler(dataset) if shuffled and len(dataset) else data.SequentialSampler(dataset)
+    # A generator or workers that the app keeps would carry one client's state over to the next.
+    vars(loader).update(dataset=dataset, sampler=sampler, generator=None, _iterator=None)
+
+
+def _give_batch_size(loader: DataLoader, batch_size: int) -> None:
+    """Make a loader batch what its sampler gives. Persistent workers are kept only if nothing changes."""
+    if loader.batch_size != batch_size or loader._iterator is None:
+        batches = data.BatchSampler(loader.sampler, batch_size, loader.drop_last)
+        vars(loader).update(batch_size=batch_size, batch_sampler=batches, _iterator=None)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Site(NamedTuple):
-    """The place in an app's code that made a loader."""
+    """The place in an app's code that made a loader. It makes the same kind of loader for every client."""
 
     file: str
     function: str
@@ -12,6 +12,8 @@ class Site(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """What a loader is known by: its site, whether it shuffles, and the size of its data set."""
+
     site: Site | None
     shuffled: bool
     size: int

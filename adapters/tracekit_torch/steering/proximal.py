@@ -12,6 +12,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from tracekit.patches import patched
+
 
 class ProximalTerm:
     """Adds μ/2·‖w − w₀‖² to what every optimizer minimizes, where w₀ is a parameter before its first step."""
@@ -19,7 +21,7 @@ class ProximalTerm:
     def __init__(self, mu: float) -> None:
         self.mu = mu
         self.steps = 0
-        """Those that the app asked for, even if a GradScaler skipped them."""
+        """The steps that the app asked for, even if a GradScaler skipped them."""
         self._anchors: dict[torch.Tensor, torch.Tensor] = {}
         self._pulled: set[torch.Tensor] = set()
         """The parameters whose present gradient has the term."""
@@ -35,12 +37,8 @@ class ProximalTerm:
             self.steps = steps + 1
             return result
 
-        GradScaler.step = counted  # type: ignore[method-assign]
-        try:
-            with register_optimizer_step_pre_hook(self._before_step):
-                yield
-        finally:
-            GradScaler.step = scale_and_step  # type: ignore[method-assign]
+        with patched(GradScaler, "step", counted), register_optimizer_step_pre_hook(self._before_step):
+            yield
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -197,8 +197,7 @@ class _Call:
         with ExitStack() as stack:
             stack.enter_context(directed_by(self))
             if loaders is not None:
-                from tracekit_torch.steering.finding import same_splits
-                from tracekit_torch.steering.loaders import Steering
+                from tracekit_torch.steering.loaders import Steering, same_splits
 
                 size = self.settings()[0]
                 steering = Steering(loaders, maker.survey.marks, self._phase, size, self._samples, self._reseed)

@@ -186,7 +186,7 @@ def _stocks(rehearsal: Rehearsal, reader: LabelReader) -> Stocks:
         if isinstance(found, Stock):
             stocks[role] = found
         elif not isinstance(found, str):
-            from tracekit_torch.steering.labels import identities, read_labels
+            from tracekit_torch.steering.datasets import identities, read_labels
 
             with rehearsal.session.active(), seeded(DATA_SEED):
                 stock = make_stock(len(found.dataset), *read_labels(found, reader))

@@ -26,8 +26,8 @@ from tracekit_flower.replays.app.stock import Stock, as_stock
 from tracekit_flower.replays.app.wiring import Indices, directed_by
 
 if TYPE_CHECKING:
-    from tracekit_torch.steering.finding import Source
-    from tracekit_torch.steering.sites import Loaders
+    from tracekit_torch.steering.datasets import LoaderData
+    from tracekit_torch.steering.loaders import Loaders
 
 DATA_SEED = 0
 """Whatever loads and splits the data does so under this seed, so that every process gets the same split."""
@@ -70,7 +70,7 @@ class Rehearsal:
 
     def __init__(self, session: Session, configs: Configs, client: int, alone: bool = True) -> None:
         self.session, self._configs, self._client, self._alone = session, configs, client, alone
-        self.found: dict[Phase, Source | Stock | str] = {}
+        self.found: dict[Phase, LoaderData | Stock | str] = {}
         """For each role: a loader's data, the labels given to `assignment`, or why the loader cannot be steered."""
         self.fruitful: set[Phase] = set()
         """The phases whose calls found something."""
@@ -90,9 +90,9 @@ class Rehearsal:
         context = self._configs.context(context, self._client, self._alone)
         with self.session.active(), seeded(DATA_SEED), ExitStack() as stack:
             if self._loaders is not None:
-                from tracekit_torch.steering.finding import Finder
+                from tracekit_torch.steering.loaders import LoaderFinder
 
-                finder = Finder(self._loaders, phase, self._stop, getattr(before.get("train"), "mark", None))
+                finder = LoaderFinder(self._loaders, phase, self._stop, getattr(before.get("train"), "mark", None))
                 stack.enter_context(finder.watching())
             for part in (_no_appending(self.session.mirror.folder), unpartitioned(), directed_by(self)):
                 stack.enter_context(part)
@@ -145,7 +145,7 @@ def loaders_of(session: Session) -> "Loaders | None":
     """A new register of the app's DataLoaders, if it uses PyTorch. The session must be active."""
     if "torch" not in session.project.libraries or "torch" not in sys.modules:
         return None
-    from tracekit_torch.steering.sites import Loaders
+    from tracekit_torch.steering.loaders import Loaders
 
     return Loaders(session.mirror.folder)
 

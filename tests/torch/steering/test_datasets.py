@@ -3,9 +3,8 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
-from tracekit_torch.steering.datasets import narrow
-from tracekit_torch.steering.finding import Mark, Source
-from tracekit_torch.steering.labels import identities, read_labels
+from tracekit_torch.steering.datasets import LoaderData, identities, narrow, read_labels
+from tracekit_torch.steering.marks import Mark
 
 LABELS = np.random.default_rng(0).integers(4, size=2000)
 
@@ -27,7 +26,7 @@ class Pictures(Dataset):
 
 
 def labels_of(dataset):
-    return read_labels(Source(dataset, default_collate, Mark(None, True, 0)), lambda batch, size: batch[1].numpy())
+    return read_labels(LoaderData(dataset, default_collate, Mark(None, True, 0)), lambda batch, size: batch[1].numpy())
 
 
 def test_stored_labels_are_read_through_subsets_without_decoding_every_sample():
