@@ -6,7 +6,7 @@ import secrets
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from pathlib import Path
 from tracekit.files import claim_folder, numbered
 from tracekit.seeds import derive_seed
 from tracekit_flower.engines.processes import ProcessGroup
+from tracekit_flower.project import copy_folder, files_of
 
 PREFIX = "tracekit-app-"
 # A link becomes a copy when it is written to. But code may resolve a path first, and programs such as tar keep a
@@ -48,7 +49,7 @@ class Mirror:
         if self.folder != app:
             self.folder.mkdir(parents=True)
             self._link_surroundings()
-            self._copy_nearest(self._link_tree(app, self.folder))
+            self._mirror(app, self.folder)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_remove": None, "_cleaner": None}
@@ -76,10 +77,9 @@ class Mirror:
         """
         target, spare = link.resolve(), self.top / secrets.token_hex(8)
         if target.is_dir():
-            if self.top.is_relative_to(target) or any(islice(_entries(target), MOST_ENTRIES, None)):
+            if self.top.is_relative_to(target) or any(islice(target.rglob("*"), MOST_ENTRIES, None)):
                 return False
-            spare.mkdir()
-            self._copy_nearest(self._link_tree(target, spare))
+            self._mirror(target, spare)
             _exchange(spare, link)
         elif target.exists():
             spare.touch() if emptied else shutil.copy2(target, spare)
@@ -162,67 +162,40 @@ class Mirror:
                     if not os.path.lexists(here / entry.name):
                         (here / entry.name).symlink_to(entry)
 
-    def _link_tree(self, real: Path, mirrored: Path) -> list[tuple[Path, Path]]:
-        """Give `mirrored` the folders of `real`, and links to its files. Return each such file with its link."""
-        links = []
-        with suppress(PermissionError):
-            for entry in sorted(real.iterdir()):
-                here = mirrored / entry.name
-                if entry.is_symlink() and not (entry.suffix == ".py" and entry.is_file()):
-                    target = Path(os.path.realpath(entry))
-                    inside = target.is_relative_to(self.app)
-                    here.symlink_to(self.folder / target.relative_to(self.app) if inside else target)
-                elif entry.name == "__pycache__":
-                    continue
-                elif self.allows(entry) or _is_tooling(entry):
-                    here.symlink_to(entry)
-                elif entry.is_dir():
-                    here.mkdir()
-                    links += self._link_tree(entry, here)
-                else:
-                    here.symlink_to(entry)
-                    links.append((entry, here))
-        return links
+    def _mirror(self, real: Path, mirrored: Path) -> None:
+        """Give `mirrored` the folders of `real`, copies of its code and its nearest files, and links to the rest."""
+        paths = list(files_of(real, lambda path: not _stays_a_link(path) and not self.allows(path)))
+        files = _files_to_copy(paths)
+        copy_folder(real, mirrored, {*filter(Path.is_dir, paths), *files}.__contains__, self._link_for)
+        for copy in (mirrored / file.relative_to(real) for file in files):
+            self._copies[copy] = _stamp(copy)
 
-    def _copy_nearest(self, links: list[tuple[Path, Path]]) -> None:
-        others = []
-        for file, link in links:
-            if not file.is_file():
-                continue
-            if file.suffix == ".py":  # `Path(__file__).resolve()` must not lead back to the app's folder.
-                self._copy(file, link)
-            else:
-                others.append((len(file.parts), file.stat().st_size, file, link))
-        # Of too many files, those deep down are a data set. Of too many bytes, the large ones are.
-        nearest, room = sorted(others)[:_MOST_FILES], MOST_BYTES
-        for _, size, file, link in sorted(nearest, key=lambda other: other[1]):
-            if size <= room and os.access(file, os.R_OK):
-                self._copy(file, link)
-                room -= size
-
-    def _copy(self, file: Path, link: Path) -> None:
-        link.unlink()
-        shutil.copy2(file, link)
-        self._copies[link] = _stamp(link)
+    def _link_for(self, path: Path) -> Path:
+        """Where the link that stands for `path` leads. A link into the app's folder must lead into the mirror."""
+        if not _stays_a_link(path):
+            return path
+        target = Path(os.path.realpath(path))
+        return self.folder / target.relative_to(self.app) if target.is_relative_to(self.app) else target
 
 
-def files_of(folder: Path) -> Iterator[Path]:
-    """The files, links and sub-folders of an app, parents first, without environments and version control."""
-    for parent, folders, files in os.walk(folder):
-        here = Path(parent)
-        folders[:] = [name for name in sorted(folders) if not _is_tooling(here / name)]
-        yield from (here / name for name in (*sorted(files), *folders))
+def _stays_a_link(path: Path) -> bool:
+    return path.is_symlink() and not (path.suffix == ".py" and path.is_file())
 
 
-def _is_tooling(path: Path) -> bool:
-    if path.name in (".git", "__pycache__"):
-        return True
-    return path.is_dir() and any(os.path.lexists(path / sign) for sign in ("pyvenv.cfg", "conda-meta"))
-
-
-def _entries(folder: Path) -> Iterator[str]:
-    for _, folders, files in os.walk(folder):
-        yield from (*folders, *files)
+def _files_to_copy(paths: Iterable[Path]) -> list[Path]:
+    chosen, others = [], []
+    for file in filter(Path.is_file, paths):
+        if file.suffix == ".py":  # `Path(__file__).resolve()` must not lead back to the app's folder.
+            chosen.append(file)
+        else:
+            others.append((len(file.parts), file.stat().st_size, file))
+    # Of too many files, those deep down are a data set. Of too many bytes, the large ones are.
+    nearest, room = sorted(others)[:_MOST_FILES], MOST_BYTES
+    for _, size, file in sorted(nearest, key=lambda other: other[1]):
+        if size <= room and os.access(file, os.R_OK):
+            chosen.append(file)
+            room -= size
+    return chosen
 
 
 def _exchange(folder: Path, link: Path) -> None:

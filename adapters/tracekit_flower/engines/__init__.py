@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from tracekit_flower.engines.choice import run as run
     from tracekit_flower.engines.nursery import warm_up as warm_up
     from tracekit_flower.engines.processes import usable_cores as usable_cores
-    from tracekit_flower.engines.shipping import shipped as shipped
 
-_MODULES = {"run": "choice", "shipped": "shipping", "usable_cores": "processes", "warm_up": "nursery"}
+_MODULES = {"run": "choice", "usable_cores": "processes", "warm_up": "nursery"}
 __getattr__ = exports(__name__, _MODULES)

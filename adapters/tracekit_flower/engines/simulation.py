@@ -19,13 +19,14 @@ from flwr.serverapp import Grid
 
 from tracekit.errors import TracekitError
 from tracekit_flower import compat
-from tracekit_flower.engines import driver, logs, shipping
+from tracekit_flower.engines import driver, logs
 from tracekit_flower.engines.briefing import brief
 from tracekit_flower.engines.interrupts import on_interrupt
 from tracekit_flower.engines.lines import BROKEN, Line
 from tracekit_flower.engines.mailbox import Job, Mailbox
 from tracekit_flower.engines.processes import failure, usable_cores
 from tracekit_flower.engines.workers import Worker
+from tracekit_flower.project import stage
 
 T = TypeVar("T")
 _JOIN_SECONDS = 180
@@ -46,7 +47,7 @@ def run(
     briefing = replace(brief(client, nodes), batched=False)
     with tempfile.TemporaryDirectory(prefix="tracekit-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
-        packages = [] if address is None else shipping.stage(ship, scratch)
+        packages = [] if address is None else stage(ship, scratch)
         log = scratch / driver.LOG
         log.touch()
         worker = Worker(scratch, modules=[])

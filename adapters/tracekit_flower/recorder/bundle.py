@@ -3,8 +3,7 @@
 import ast
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +13,7 @@ import tomli_w
 from pathspec import GitIgnoreSpec
 
 from tracekit.errors import TracekitError
-from tracekit_flower.config import read_toml
+from tracekit_flower.project import copy_folder, files_of, read_pyproject
 
 PACKAGE = "tracekit_bundle"
 # What Flower packs, and which must therefore be a real file. The rest may be gigabytes of data, and is linked.
@@ -57,23 +56,21 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
     """Make `target` a recorded copy of `app`. `client` and `server` are the keywords of the two halves."""
     if not (app / "pyproject.toml").is_file():
         raise TracekitError(f"{app} has no pyproject.toml. Name the folder of a Flower app.")
-    project = read_toml(app / "pyproject.toml")
-    settings = project.get("tool", {}).get("flwr", {}).get("app", {})
-    components = settings.get("components", {})
-    for name in ("serverapp", "clientapp"):
-        if ":" not in str(components.get(name)):
-            raise TracekitError(
-                f'{app / "pyproject.toml"} does not name the app: it needs {name} = "module:attribute" '
-                "under [tool.flwr.app.components]."
-            )
+    document, settings = read_pyproject(app)
     if os.path.lexists(app / PACKAGE):
         raise TracekitError(f"{app / PACKAGE} is in the way: the recorder needs that name. Rename it.")
     rules = (app / ".gitignore").read_bytes() if (app / ".gitignore").is_file() else b""
     ignored = GitIgnoreSpec.from_lines(os.fsdecode(rules).splitlines())
-    _mirror(app, target, lambda entry: ignored.match_file(f"{entry.relative_to(app)}{'/' * entry.is_dir()}"))
 
-    package = target / PACKAGE
-    vendor(["tracekit_flower.recorder.client"], package)
+    def is_copied(path: Path) -> bool:
+        name = path.relative_to(app)
+        if path.is_symlink() or path == target.parent or ignored.match_file(f"{name}/" if path.is_dir() else name):
+            return False
+        return _is_packed(path)
+
+    copy_folder(app, target, is_copied, link=lambda path: None if path == target.parent else path)
+    package, components = target / PACKAGE, settings["components"]
+    vendor(package)
     for name, source, options in (("clientapp", _CLIENT, client), ("serverapp", _SERVER, server)):
         (package / f"{name}.py").write_text(source.format(reference=components[name], options=dict(options)), "utf-8")
         components[name] = f"{PACKAGE}.{name}:app"
@@ -83,12 +80,30 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
     kept = [re.sub(r"[][*?\\ ]", r"\\\g<0>", str(path)) for path in files_in(target)]
     exceptions = "".join(f"\n!/{path}\n!**/{target.name}/{path}" for path in kept)
     _replace(target / ".gitignore", rules + os.fsencode(exceptions))
-    _replace(target / "pyproject.toml", tomli_w.dumps(project).encode())
+    _replace(target / "pyproject.toml", tomli_w.dumps(document).encode())
 
 
-def vendor(modules: Sequence[str], package: Path) -> None:
-    """Copy `modules`, and those of ours that they import, into `package`, where they import each other."""
-    pending, copied = list(modules), set()
+def files_in(copy: Path) -> dict[Path, int]:
+    """When each of the copy's own files was last written."""
+    paths = files_of(copy, lambda path: not path.is_symlink())
+    return {path.relative_to(copy): path.stat().st_mtime_ns for path in paths if not path.is_dir()}
+
+
+def _is_packed(path: Path) -> bool:
+    """Whether Flower may pack this file, or something in this folder."""
+    if path.is_dir():
+        return path.name != ".flwr" and any(file.name.endswith(_PACKED) for file in files_of(path))
+    return path.name.endswith(_PACKED) and path.is_file()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.unlink(missing_ok=True)  # It may be a link to the user's own file.
+    path.write_bytes(content)
+
+
+def vendor(package: Path) -> None:
+    """Copy the recorder's client half, and only those of our modules that it imports, into `package`."""
+    pending, copied = ["tracekit_flower.recorder.client"], set()
     while pending:
         name = pending.pop()
         spec = find_spec(name)
@@ -113,36 +128,3 @@ def _imported_by(source: str) -> Iterator[str]:
             for alias in node.names:
                 submodule = f"{node.module}.{alias.name}"
                 yield submodule if is_package and find_spec(submodule) else node.module
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.unlink(missing_ok=True)  # It may be a link to the user's own file.
-    path.write_bytes(content)
-
-
-def _mirror(source: Path, target: Path, is_ignored: Callable[[Path], bool]) -> None:
-    target.mkdir(parents=True)
-    for entry in source.iterdir():
-        if entry.name == "__pycache__" or entry == target.parent:
-            continue
-        if entry.is_symlink() or is_ignored(entry) or not _is_packed(entry):
-            (target / entry.name).symlink_to(entry)
-        elif entry.is_dir():
-            _mirror(entry, target / entry.name, is_ignored)
-        else:
-            shutil.copyfile(entry, target / entry.name)
-
-
-def _is_packed(entry: Path) -> bool:
-    """Whether Flower may pack this file, or something in this folder."""
-    if not entry.is_dir():
-        return entry.name.endswith(_PACKED) and entry.is_file()
-    if entry.name in (".git", ".flwr") or os.path.lexists(entry / "pyvenv.cfg"):
-        return False
-    return any(name.endswith(_PACKED) for _, _, names in os.walk(entry) for name in names)
-
-
-def files_in(copy: Path) -> dict[Path, int]:
-    """When each of the copy's own files was last written."""
-    paths = (Path(folder, name) for folder, _, names in os.walk(copy) for name in names if "__pycache__" not in folder)
-    return {path.relative_to(copy): path.stat().st_mtime_ns for path in paths if not path.is_symlink()}

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tracekit_flower.config import parse_overrides, read_node_configs
-from tracekit_flower.confinement.mirror import files_of
-from tracekit_flower.project import read_project
+from tracekit_flower.project import files_of, read_project
 from tracekit_flower.replays.preparation import Prepared
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.studies.folder import MARK

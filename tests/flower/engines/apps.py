@@ -16,7 +16,7 @@ from flwr.clientapp import ClientApp
 from threadpoolctl import threadpool_info
 
 import tracekit_flower
-from tracekit_flower import engines
+from tracekit_flower import project
 
 # A Ray cluster's machines do not have the tests.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -74,7 +74,7 @@ def note(text):
 
 
 def whereabouts(folder):
-    copy = engines.shipped(Path(folder))
+    copy = project.shipped(Path(folder))
     return f"{tracekit_flower.__file__}\n{copy}\n{(copy / 'data' / 'table.csv').read_text()}"
 
 

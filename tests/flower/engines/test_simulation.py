@@ -6,8 +6,7 @@ import pytest
 
 from tests.flower.engines import apps
 from tracekit.errors import TracekitError
-from tracekit_flower import engines
-from tracekit_flower.engines import shipping
+from tracekit_flower import engines, project
 from tracekit_flower.engines.processes import free_address
 
 
@@ -53,13 +52,13 @@ def app(tmp_path):
 
 
 def test_a_shipped_folder_has_its_linked_data_but_no_history_or_environment(app):
-    [copy] = Path(shipping.stage([app], app.parent / "scratch")[-1]).glob("*/app")
+    [copy] = Path(project.stage([app], app.parent / "scratch")[-1]).glob("*/app")
     assert {str(path.relative_to(copy)) for path in copy.rglob("*")} == {"task.py", "data", "data/x.csv"}
 
 
 def test_a_folder_too_large_to_ship_is_refused_before_copying(app):
     with (app / "big.bin").open("wb") as sparse:
-        sparse.truncate(shipping.MOST_MEGABYTES * 1_000_000)
+        sparse.truncate(project.MOST_MEGABYTES * 1_000_000)
     with pytest.raises(TracekitError, match="app holds over 400 MB"):
-        shipping.stage([app], app.parent / "scratch")
+        project.stage([app], app.parent / "scratch")
     assert not list(app.parent.glob("scratch/**/task.py"))

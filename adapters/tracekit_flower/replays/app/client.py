@@ -13,12 +13,12 @@ from tracekit.errors import ReplayError, TracekitError
 from tracekit.planning.assignments import Assignment
 from tracekit.schema import Phase
 from tracekit.seeds import derive_seed
-from tracekit_flower import compat, engines
+from tracekit_flower import compat
 from tracekit_flower.confinement import sandbox
 from tracekit_flower.confinement.mirror import Mirror
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.engines.host import Answers, Host
-from tracekit_flower.project import Project
+from tracekit_flower.project import Project, shipped
 from tracekit_flower.recorder.client import record_client
 from tracekit_flower.replays import workload
 from tracekit_flower.replays.app.chance import reseed, seeded
@@ -67,7 +67,7 @@ class _ClusterClient:
 
     def __init__(self, maker: ClientMaker) -> None:
         if not maker.mirror.is_here():
-            folder, allowed = engines.shipped(maker.project.folder), maker.mirror.allowed
+            folder, allowed = shipped(maker.project.folder), maker.mirror.allowed
             outer = Mirror(folder, allowed)
             rehearsals_write = maker.mirror.top != maker.rules.mirror.top
             mirror = Mirror(folder, allowed, within=outer.temporary) if rehearsals_write else outer

@@ -238,7 +238,7 @@ def test_a_report_attached_inside_a_recorded_app_becomes_the_apps_report():
 
 
 def test_a_copy_under_another_name_stands_alone_and_hears_the_installed_declare(tmp_path):
-    vendor(["tracekit_flower.recorder.client"], tmp_path / "bundled")
+    vendor(tmp_path / "bundled")
     script = """
 import sys, bundled.tracekit_flower.recorder.client as bundled
 assert not {"tracekit", "tracekit_flower", "torch", "h5py"} & set(sys.modules)
