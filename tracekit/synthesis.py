@@ -8,7 +8,7 @@ from tracekit.format.columns import Column, Numbers, Text
 from tracekit.format.encoding import complete, offsets_of, shape_of
 from tracekit.format.trace import Trace
 from tracekit.planning import limits, rounding
-from tracekit.planning.preview import count_columns
+from tracekit.planning.fleet import count_columns
 from tracekit.schema import Client, Run
 from tracekit.seeds import derive_seed
 

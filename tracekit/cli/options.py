@@ -5,13 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
+from tracekit.planning.factors import FACTORS
+
 
 def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
 _FLEET, _TRAINING, _APP, _MACHINE = "Fleet", "Training", "Your own app", "Where it runs"
-_FACTORS = "batch-size, epochs, volume, labels, participation, timing"
+_FACTORS = ", ".join(FACTORS)
 
 Only = Annotated[
     list[str] | None, _option(_FLEET, f"Replay only these factors: {_FACTORS}; or none.", "--only", metavar="F,...")

@@ -6,7 +6,7 @@ from tracekit.lazy import exports
 
 if TYPE_CHECKING:
     from tracekit.planning.factors import FACTORS as FACTORS
-    from tracekit.planning.factors import available_factors as available_factors
+    from tracekit.planning.planner import available_factors as available_factors
     from tracekit.planning.planner import default_seed as default_seed
     from tracekit.planning.planner import plan as plan
     from tracekit.planning.plans import Plan as Plan
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "FACTORS": "factors",
     "Plan": "plans",
-    "available_factors": "factors",
+    "available_factors": "planner",
     "default_seed": "planner",
     "plan": "planner",
 }

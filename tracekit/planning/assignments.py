@@ -1,6 +1,6 @@
 """What a plan asks of one client in one round, and how that becomes sample indices on the client."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
 from tracekit.planning.limits import MAX_CLIENT_SAMPLES, check_size
-from tracekit.schema import Status
+from tracekit.schema import Phase, Status
 from tracekit.seeds import derive_seed
 
 # For each class of the data set: where the client's run starts in that class's shuffled samples, and its length.
@@ -26,10 +26,20 @@ class Assignment:
     round: int
     seed: int
     """The replay's seed, the same for every client."""
-    batch_size: int
-    epochs: int
+    values: Mapping[str, Any]
+    """The scalar factors' values, by their fields in a profile."""
     train: Share
     evaluate: Share
+
+    def __getattr__(self, field: str) -> Any:
+        """A scalar factor's value, as in `assignment.epochs`."""
+        if field not in vars(self).get("values", ()):
+            raise AttributeError(field)
+        return self.values[field]
+
+    def samples(self, phase: Phase) -> int:
+        """How many samples the client trains on, or evaluates on."""
+        return sum(count for _, count in getattr(self, phase).values())
 
 
 class Turn(NamedTuple):

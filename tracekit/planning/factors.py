@@ -1,15 +1,122 @@
-"""The factors: which ones a trace has, and which ones a call turns on."""
+"""The factors: the table of the scalar ones, the names of all, and which ones a call turns on.
 
-from collections.abc import Mapping, Sequence
+A scalar factor is one number a client. The plan, its digest and its preview, an app's config, verification, advice and
+a study's arms all loop over `SCALARS`. Volume, labels, participation and timing have modules of their own.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tracekit.errors import TracekitError
-from tracekit.format.trace import Trace
 
 Names = str | Sequence[str] | None
 
+
+class KeyNames(NamedTuple):
+    """What apps call a setting in their configs. The patterns match names in lower case without `-` and `_`."""
+
+    standard: str
+    """The name in Flower's own apps."""
+    clear: str
+    """Names that say that the setting is the clients'."""
+    plain: str
+    """Names that do not, and so depend on their table."""
+    noun: str
+    """What the name of any such quantity has in it, whoever's it is."""
+
+
+def _equal(found: float, planned: float, volume: int) -> bool:
+    return found == planned
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A factor that is one number a client."""
+
+    name: str
+    field: str
+    """The field of `schema.Profile` that records it. If the factor has flags, also the keyword of the first."""
+    noun: str
+    plural: str
+    phrase: str
+    """How a message gives a value."""
+    keys: KeyNames
+    default: int | float
+    """Everyone's value if the trace has none. If it is an int, so are all planned values."""
+    when_off: Callable[[Any, Any], float]
+    """Everyone's value when the factor is off, from the known values and their weights."""
+    agrees: Callable[[float, float, int], bool] = _equal
+    """Whether a client with this many samples may report `found` when it follows the plan."""
+    has_flags: bool = False
+    """Whether `--NAME` gives everyone one value, and `--NAME-key` names an app's key for it."""
+
+    def planned(self, value: float) -> Any:
+        """`value` as a plain number of the factor's type."""
+        return type(self.default)(value)
+
+
+def _mean(values: Any, weights: Any) -> float:
+    return float((values * weights).sum() / weights.sum())
+
+
+def _harmonic_mean(values: Any, weights: Any) -> float:
+    """The batch size that keeps the fleet's number of steps."""
+    return 1 / _mean(1 / values, weights)
+
+
+def _mean_epochs(values: Any, weights: Any) -> float:
+    """The mean, but at least 1 in a fleet in which anyone trains."""
+    mean = _mean(values, weights)
+    return max(mean, 1) if mean else 0
+
+
+def _same_batches(found: float, planned: float, volume: int) -> bool:
+    """Opacus keeps the number of batches and evens out their expected size, so that counts as well."""
+    counts = {max(whole(volume / planned), 1) for whole in (math.floor, math.ceil)}
+    return found == planned or any(abs(found - volume / count) <= 0.5 for count in counts)
+
+
+# The defaults are what the thesis gives every client.
+BATCH_SIZE = Scalar(
+    name="batch-size",
+    field="batch_size",
+    noun="batch size",
+    plural="batch sizes",
+    phrase="batch size {:,}",
+    keys=KeyNames(
+        "batch-size",
+        clear=r"((local|client|perdevice)(train|training|fit)?|train|training|fit)(mini)?batchsize|(local|train)bs",
+        plain=r"(mini)?batchsize|bs",
+        noun=r"batchsize|bs$",
+    ),
+    default=32,
+    when_off=_harmonic_mean,
+    agrees=_same_batches,
+    has_flags=True,
+)
+EPOCHS = Scalar(
+    name="epochs",
+    field="epochs",
+    noun="local epochs",
+    plural="epochs",
+    phrase="{:,} as its epochs",
+    keys=KeyNames(
+        "local-epochs",
+        clear=r"(num|n|max)?(local|client)(num)?(train|training|fit)?epochs?(perround)?|localep",
+        plain=r"(num|n|max)?(num)?(train|training|fit)?epochs?(perround)?",
+        noun="epoch",
+    ),
+    default=4,
+    when_off=_mean_epochs,
+    has_flags=True,
+)
+SCALARS = (BATCH_SIZE, EPOCHS)
+
+# What a trace must have for each factor.
 _NEEDS = {
-    "batch-size": "batch sizes",
-    "epochs": "local epochs",
+    **{each.name: each.plural for each in SCALARS},
     "volume": "volumes or label counts",
     "labels": "label counts or numbers of distinct labels",
     "participation": "rounds in which clients trained",
@@ -17,28 +124,13 @@ _NEEDS = {
 }
 FACTORS = tuple(_NEEDS)
 
-
-def knows(trace: Trace, *fields: str) -> bool:
-    """Whether any client has a value for one of these fields of its profile, in any round."""
-    tables = (trace.client_table, trace.client_table.table("changes"))
-    return any(table.columns[field].mask.any() for table in tables for field in fields)
+# A trace rarely has one client at two batch sizes, so what a step costs beyond its samples is assumed, not fitted.
+_SAMPLES_PER_STEP = 16
 
 
-def available_factors(trace: Trace) -> tuple[str, ...]:
-    """The factors that `trace` knows for at least one client."""
-    rows, rounds = trace.client_round_table, trace.round_table
-    training = rows.text("phase").equals("train") & (rounds.numbers("round").values[rounds.lists("clients").owners] > 0)
-    timed = rows.columns["seconds"].mask | rows.columns["round_trip_seconds"].mask
-    timed = (timed | rows.columns["simulated_seconds"].mask) & rows.text("status").equals("ok")
-    has = {
-        "batch-size": knows(trace, "batch_size"),
-        "epochs": knows(trace, "epochs"),
-        "volume": knows(trace, "volume", "label_counts"),
-        "labels": knows(trace, "label_counts", "distinct_labels"),
-        "participation": training.any(),
-        "timing": (training & timed).any(),
-    }
-    return tuple(factor for factor in FACTORS if has[factor])
+def training_work(values: Mapping[str, Any], volume: Any) -> Any:
+    """A turn's work in samples, with a surcharge for each step. `values` are the scalar factors', by field."""
+    return (1 + _SAMPLES_PER_STEP / values[BATCH_SIZE.field]) * values[EPOCHS.field] * volume
 
 
 def choose_factors(

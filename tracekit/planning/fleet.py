@@ -1,6 +1,8 @@
 """A trace's clients as arrays, with one row for each profile that a client has over the rounds."""
 
-from collections.abc import Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -10,14 +12,15 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from tracekit.errors import InvalidTraceError, TracekitError
-from tracekit.format.columns import Ints, Numbers, Table, Text, expect
+from tracekit.format.columns import Column, Ints, Maps, Numbers, Table, Text, expect
 from tracekit.format.encoding import offsets_of
 from tracekit.format.trace import Trace
-from tracekit.planning.labels import label_order
+from tracekit.planning.factors import SCALARS
 from tracekit.planning.rounding import Floats, places_in_runs, row_sums
 from tracekit.seeds import derive_seed
 
-_FIELDS = ("batch_size", "epochs", "accumulation", "volume", "eval_volume", "distinct_labels")
+_FIELDS = (*(scalar.field for scalar in SCALARS), "accumulation", "volume", "eval_volume", "distinct_labels")
+_NUMBER = re.compile(r"(?:(?:class|label)[ _-]?)?(-?\d{1,18})(?:\.0*)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,12 @@ class Fleet:
         return float(np.average(values[known], weights=self.values["held"][known])) if known.any() else None
 
 
+def knows(trace: Trace, *fields: str) -> bool:
+    """Whether any client has a value for one of these fields of its profile, in any round."""
+    tables = (trace.client_table, trace.client_table.table("changes"))
+    return any(table.columns[field].mask.any() for table in tables for field in fields)
+
+
 def read_fleet(trace: Trace) -> Fleet:
     """The clients of `trace`, with their changes."""
     ids, changes = trace.ids, trace.client_table.table("changes")
@@ -93,6 +102,33 @@ def read_fleet(trace: Trace) -> Fleet:
     last = max(1, int(since.max()), int(trace.round_table.numbers("round").values.max(initial=0)))
     values["held"] = _held(roster, last)
     return Fleet(roster, labels, values, counts["label_counts"], counts["eval_label_counts"])
+
+
+def count_columns(counts: csr_array, labels: Sequence[str], prefix: str = "") -> dict[str, Column]:
+    """The fields `volume` and `label_counts` for a client-by-label matrix."""
+    keys = Text(counts.indices.astype(np.int32, copy=False), list(labels))
+    return {
+        f"{prefix}volume": Numbers(row_sums(counts).astype(np.int64)),
+        f"{prefix}label_counts": Maps(
+            counts.indptr.astype(np.int64), keys, Numbers(counts.data.astype(np.int64, copy=False))
+        ),
+    }
+
+
+def label_key(name: str) -> int | str:
+    """What a name is compared by: its number if it is one ("3", "3.0", "class3"), else its text in any case."""
+    text = unicodedata.normalize("NFKC", name).strip().casefold()
+    number = _NUMBER.fullmatch(text)
+    return int(number[1]) if number else text
+
+
+def label_order(labels: Iterable[str]) -> list[str]:
+    """Numbers by value, then names alphabetically.
+
+    >>> label_order(["dog", "10", "Cat", "2.0"])
+    ['2.0', '10', 'Cat', 'dog']
+    """
+    return sorted(labels, key=lambda label: (isinstance(key := label_key(label), str), key, label))
 
 
 def resample(fleet: Fleet, size: int, seed: int) -> tuple[Fleet, Ints]:

@@ -1,7 +1,8 @@
-"""`plan`: puts the factors together."""
+"""`plan`: which factors a trace has, and those that are on put together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +11,14 @@ from tracekit.files import PathLike
 from tracekit.format import as_trace, fingerprint
 from tracekit.format.columns import Ints, Text
 from tracekit.format.trace import Trace
-from tracekit.planning import amounts, limits
-from tracekit.planning.factors import FACTORS, Names, available_factors, choose_factors, knows
-from tracekit.planning.fleet import read_fleet, resample
-from tracekit.planning.labels import LabelMap
-from tracekit.planning.mixes import evaluation_counts, training_mixes
+from tracekit.planning import limits, scalars
+from tracekit.planning.factors import BATCH_SIZE, FACTORS, SCALARS, Names, Scalar, choose_factors, training_work
+from tracekit.planning.fleet import Fleet, knows, read_fleet, resample
+from tracekit.planning.labels import Classes, LabelMap, check_classes, find_supply
+from tracekit.planning.mixes import evaluation_counts, lay_out, training_mixes
 from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks, trained_in_round_0
 from tracekit.planning.plans import Plan
-from tracekit.planning.rounding import row_sums
-from tracekit.planning.shares import lay_out
-from tracekit.planning.speeds import training_work
-from tracekit.planning.supply import Classes, check_classes, find_supply
+from tracekit.planning.rounding import Floats, row_sums
 from tracekit.planning.timing import Clock, evaluation_work, read_speeds, server_times
 from tracekit.wording import counted
 
@@ -43,6 +41,7 @@ def plan(
     deadline: float | None = None,
     classes: Classes | None = None,
     timing_from: Trace | PathLike | None = None,
+    app_values: Mapping[str, float | None] | None = None,
 ) -> Plan:
     """Decide what each client does in each round of a replay of `trace`.
 
@@ -70,6 +69,9 @@ def plan(
         The data set's samples by class name, for training and for evaluation. By default it is made to measure.
     timing_from
         Another trace, from whose clients of the same ids the speeds are taken.
+    app_values
+        For a replay into an app: its own value of each scalar factor, or None if it does not tell. It keeps those of
+        which neither the trace nor the call says anything.
 
     Examples
     --------
@@ -79,8 +81,7 @@ def plan(
     """
     limits.check_whole("--rounds", rounds, 0, limits.MAX_ROUNDS)
     limits.check_whole("--seed", seed, 0)
-    limits.check_whole("--batch-size", batch_size, most=limits.MAX_SAMPLES)
-    limits.check_whole("--epochs", epochs, most=limits.MAX_SAMPLES)
+    fixed = _fixed_values(locals())
     limits.check_whole("--clients", clients, most=limits.MAX_CLIENTS)
     limits.check_positive("--fraction", fraction, 1)
     limits.check_positive("--scale", scale)
@@ -88,8 +89,10 @@ def plan(
     check_classes(classes)
     trace = as_trace(trace)
     timed = trace if timing_from is None else as_trace(timing_from)
-    fixed = {"batch-size": batch_size, "epochs": epochs, "participation": fraction}
-    factors, notes = _factors(trace, timed, only, exclude, [name for name in fixed if fixed[name] is not None])
+    flags = {name: f"--{name}" for name in fixed}
+    if fraction is not None:
+        flags["participation"] = "--fraction"
+    factors, notes = choose_factors(_available(trace, timed), only, exclude, flags)
     _require("timing", factors, {"--deadline": deadline, "timing_from": timing_from})
     mode = _label_mode(trace, factors, labels)
     seed = default_seed(trace) if seed is None else int(seed)
@@ -115,22 +118,22 @@ def plan(
             "replayed. If the trace counts its rounds from 0, add 1 to each."
         )
 
-    values, common = (
-        fleet.values,
-        amounts.common_volume(fleet, sum(classes[0].values()) if classes else amounts.SAMPLES),
-    )
-    sizes = amounts.volumes(fleet, values["volume"], common, scale, on="volume" in factors)
-    batch, passes = batch_size or amounts.common_batch_size(fleet), epochs or amounts.common_epochs(fleet)
-    for factor, field, what, instead in (
-        ("batch-size", "batch_size", "batch sizes", f"{batch:,}"),
-        ("epochs", "epochs", "epochs", f"{passes:,}"),
-        ("volume", "volume", "volumes", f"{max(common * scale, common > 0):,.0f} samples"),
-    ):
-        unknown = np.isnan(values[field])
-        if factor in factors or (unknown.all() and fixed.get(factor) is None):
-            notes += amounts.unknown_note(fleet, unknown, what, instead)
-    if "batch-size" in factors and (values["accumulation"] > 1).any():
+    kept = {
+        scalar: app_values.get(scalar.name)
+        for scalar in SCALARS
+        if app_values is not None and scalar.name not in fixed and not knows(trace, scalar.field)
+    }
+    planned, said = _scalar_values(fleet, factors, fixed, kept)
+    notes += said
+    values = fleet.values
+    common = scalars.common_volume(fleet, sum(classes[0].values()) if classes else scalars.SAMPLES)
+    sizes = scalars.volumes(fleet, values["volume"], common, scale, on="volume" in factors)
+    unknown = np.isnan(values["volume"])
+    if "volume" in factors or unknown.all():
+        notes += scalars.unknown_note(fleet, unknown, "volumes", f"{max(common * scale, common > 0):,.0f} samples")
+    if BATCH_SIZE.name in factors and (values["accumulation"] > 1).any():
         notes.append("Some clients accumulate gradients. Their batch sizes are replayed, but the accumulation is not.")
+
     # A client without a mix of its own gets the pooled one, which has every label.
     own = np.fmax(np.diff(fleet.counts.indptr), values["distinct_labels"]) * (mode is not None)
     widths = np.where((own > 0) & (values["suppressed"] == 0), own, len(supply.classes))
@@ -154,13 +157,14 @@ def plan(
         parent=fingerprint(trace),
         roster=fleet.roster,
         supply=supply,
-        batch_sizes=amounts.own_or(batch, values["batch_size"], on="batch-size" in factors),
-        epochs=amounts.own_or(passes, values["epochs"], on="epochs" in factors),
+        values=planned | {scalar: np.full(len(sizes), own) for scalar, own in kept.items() if own},
         train=shares,
         evaluate=lay_out(evaluate, places),
         evaluation_recorded=knows(trace, "eval_volume", "eval_label_counts"),
         schedule=schedule,
         clock=None,
+        insisted=(*fixed, "volume") if scale != 1 else tuple(fixed),
+        kept=kept,
     )
     if "timing" not in factors:
         return result
@@ -176,7 +180,8 @@ def plan(
         roster=fleet.roster,
         sources=sources,
         work={
-            "train": training_work(result.batch_sizes, result.epochs, sizes),
+            # What an app keeps was the same in the recording, whose speeds were worked out with the defaults.
+            "train": training_work({scalar.field: each for scalar, each in planned.items()}, sizes),
             "evaluate": evaluation_work(recorded, row_sums(evaluate)),
         },
         scales_evaluation=recorded.mean(recorded.values["eval_volume"]) is not None,
@@ -197,9 +202,24 @@ def _check_label_counts(amount: float) -> None:
     limits.check_size(what, amount, limits.MAX_LABEL_COUNTS, "Draw a smaller fleet with --clients.")
 
 
-def _factors(
-    trace: Trace, timed: Trace, only: Names, exclude: Names, fixed: Sequence[str]
-) -> tuple[tuple[str, ...], list[str]]:
+def available_factors(trace: Trace) -> tuple[str, ...]:
+    """The factors that `trace` knows for at least one client."""
+    rows, rounds = trace.client_round_table, trace.round_table
+    training = rows.text("phase").equals("train") & (rounds.numbers("round").values[rounds.lists("clients").owners] > 0)
+    timed = rows.columns["seconds"].mask | rows.columns["round_trip_seconds"].mask
+    timed = (timed | rows.columns["simulated_seconds"].mask) & rows.text("status").equals("ok")
+    has = {
+        **{scalar.name: knows(trace, scalar.field) for scalar in SCALARS},
+        "volume": knows(trace, "volume", "label_counts"),
+        "labels": knows(trace, "label_counts", "distinct_labels"),
+        "participation": training.any(),
+        "timing": (training & timed).any(),
+    }
+    return tuple(factor for factor in FACTORS if has[factor])
+
+
+def _available(trace: Trace, timed: Trace) -> list[str]:
+    """The factors of `trace` when its speeds are taken from `timed`."""
     available = set(available_factors(trace))
     if timed is not trace:
         if "timing" not in available_factors(timed):
@@ -207,8 +227,32 @@ def _factors(
         if set(trace.ids).isdisjoint(timed.ids):
             raise TracekitError("The trace given as timing_from has none of this trace's client ids.")
         available.add("timing")
-    flags = {factor: "--fraction" if factor == "participation" else f"--{factor}" for factor in fixed}
-    return choose_factors([factor for factor in FACTORS if factor in available], only, exclude, flags)
+    return [factor for factor in FACTORS if factor in available]
+
+
+def _fixed_values(keywords: Mapping[str, Any]) -> dict[str, int]:
+    """The values that a call gives all clients in place of scalar factors, by factor."""
+    given = {scalar.name: keywords[scalar.field] for scalar in SCALARS if scalar.has_flags}
+    for name, value in given.items():
+        limits.check_whole(f"--{name}", value, most=limits.MAX_SAMPLES)
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _scalar_values(
+    fleet: Fleet, factors: Sequence[str], fixed: Mapping[str, int], kept: Collection[Scalar]
+) -> tuple[dict[Scalar, Floats], list[str]]:
+    """Each row's value of each scalar factor, and notes on those that the trace lacks."""
+    values, notes = {}, []
+    for scalar in SCALARS:
+        is_on = scalar.name in factors
+        common = fixed.get(scalar.name) or scalars.common_value(scalar, fleet)
+        values[scalar] = scalars.scalar_values(scalar, fleet, common, on=is_on)
+        unknown = np.isnan(fleet.values[scalar.field])
+        if scalar in kept:
+            notes.append(f"The trace has no {scalar.plural}, so the app keeps its own.")
+        elif is_on or (unknown.all() and scalar.name not in fixed):
+            notes += scalars.unknown_note(fleet, unknown, scalar.plural, f"{scalar.planned(common):,}")
+    return values, notes
 
 
 def _require(factor: str, factors: Sequence[str], options: dict[str, object]) -> None:

@@ -1,26 +1,29 @@
-"""A plan: what each client does in each round."""
+"""A plan: what each client does in each round, and the same written out as a trace."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
-from tracekit.format.columns import Ints
+from tracekit.format.columns import Column, Ints, Lists, Numbers, Table, Text
+from tracekit.format.encoding import complete, offsets_of, shape_of
 from tracekit.format.trace import Trace
 from tracekit.planning import limits
 from tracekit.planning.assignments import Assignment, Turn
-from tracekit.planning.fleet import Roster
+from tracekit.planning.factors import EPOCHS, Scalar
+from tracekit.planning.fleet import Roster, count_columns, matches
+from tracekit.planning.labels import Supply
+from tracekit.planning.mixes import Shares
 from tracekit.planning.participation import PHASES, STATUSES, Schedule
 from tracekit.planning.rounding import Floats, row_sums
-from tracekit.planning.shares import Shares
-from tracekit.planning.supply import Supply
 from tracekit.planning.timing import Clock
-from tracekit.schema import Phase
+from tracekit.schema import Change, Client, ClientRound, Phase, Round, Run
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,15 +39,17 @@ class Plan:
     """The fingerprint of the trace."""
     roster: Roster
     supply: Supply
-    batch_sizes: Ints
-    epochs: Ints
+    values: Mapping[Scalar, Floats]
+    """Each row's value of the scalar factors."""
     train: Shares
     evaluate: Shares
     evaluation_recorded: bool
     schedule: Schedule
     clock: Clock | None
-    unknown: tuple[str, ...] = ()
-    """Those of "batch_size" and "epochs" that are left to an app which does not tell its value."""
+    insisted: tuple[str, ...]
+    """Factors whose common value the user chose, so that it must hold even if they are off."""
+    kept: Mapping[Scalar, float | None]
+    """Scalar factors of which neither the trace nor the user says anything, with the app's own value if it tells."""
 
     @property
     def ids(self) -> Sequence[str]:
@@ -64,8 +69,7 @@ class Plan:
             index=int(client),
             round=int(round),
             seed=self.seed,
-            batch_size=int(self.batch_sizes[row]),
-            epochs=int(self.epochs[row]),
+            values={scalar.field: scalar.planned(values[row]) for scalar, values in self.values.items()},
             train=self.train.of(row, self.supply.classes),
             evaluate=self.evaluate.of(row, self.supply.classes),
         )
@@ -118,12 +122,12 @@ class Plan:
         volumes = row_sums(self.train.counts)
         held = max(volumes.max(), row_sums(self.evaluate.counts).max())
         limits.check_size("A client would hold {} samples", held, limits.MAX_CLIENT_SAMPLES, "Lower --scale.")
-        work, less = (volumes * self.epochs).max(), "Lower --epochs or --scale."
+        work, less = (volumes * self.values[EPOCHS]).max(), "Lower --epochs or --scale."
         limits.check_size("In one turn a client would go through {} samples", work, limits.MAX_TURN_SAMPLES, less)
 
     def digest(self) -> str:
         """Equal for two plans that make the same clients train on the same samples in the same rounds."""
-        arrays = [self.roster.owner, self.roster.since, self.batch_sizes, self.epochs]
+        arrays = [self.roster.owner, self.roster.since, *self.values.values()]
         for shares in (self.train, self.evaluate):
             arrays += [shares.counts.indptr, shares.counts.indices, shares.counts.data, shares.starts]
         digest = hashlib.blake2b(json.dumps([self.seed, self.rounds, self.ids, self.label_map]).encode())
@@ -136,11 +140,61 @@ class Plan:
 
     def to_trace(self) -> Trace:
         """The planned clients and rounds as a trace with no metrics, which is what a dry run writes."""
-        from tracekit.planning.preview import preview
-
-        return preview(self)
+        run = Run(source="replay", seed=self.seed, parent=self.parent, factors=list(self.factors))
+        return Trace(_clients(self), _rounds(self), run)
 
     def __repr__(self) -> str:
         return (
             f"<Plan of {len(self.ids)} clients and {self.rounds} rounds, with {', '.join(self.factors) or 'no factor'}>"
         )
+
+
+def _clients(plan: Plan) -> Table:
+    roster = plan.roster
+    splits = {"": plan.train.counts} | ({"eval_": plan.evaluate.counts} if plan.evaluation_recorded else {})
+
+    known = {scalar.field: values for scalar, values in plan.values.items() if plan.kept.get(scalar, True)}
+
+    def profiles(rows: Ints) -> dict[str, Column]:
+        columns: dict[str, Column] = {field: Numbers(values[rows]) for field, values in known.items()}
+        for prefix, counts in splits.items():
+            columns |= count_columns(counts[rows], plan.supply.labels, prefix)
+        return columns
+
+    clients, rows = matches(roster.owner, roster.rank)
+    first = np.diff(clients, prepend=-1) > 0
+    later = rows[~first]
+    # A change in a factor that is off is no change.
+    changed = np.zeros(len(later), bool)
+    for values in known.values():
+        changed |= values[later] != values[later - 1]
+    for counts in splits.values():
+        changed |= row_sums(abs(counts[later] - counts[later - 1])) > 0
+    later = later[changed]
+    changes = complete(shape_of(Change), len(later), profiles(later) | {"round": Numbers(roster.since[later])})
+    offsets = offsets_of(np.bincount(clients[~first][changed], minlength=len(plan.ids)))
+    columns = profiles(rows[first]) | {"id": Text.of(plan.ids), "changes": Lists(offsets, changes)}
+    return complete(shape_of(Client), len(plan.ids), columns)
+
+
+def _rounds(plan: Plan) -> Table:
+    numbers = range(1, plan.rounds + 1)
+    parts: list[tuple[NDArray[Any], ...]] = [(np.zeros(0, np.int64),) * 5]
+    for number in numbers:
+        for code, phase in enumerate(PHASES):
+            if turns := plan.turn_columns(number, phase):
+                size, seconds = len(turns[0]), turns[0][:0] if turns[2] is None else turns[2]
+                parts.append((np.full(size, number - 1), np.full(size, code), turns[0], turns[1], seconds))
+    rounds, phases, clients, statuses, seconds = (np.concatenate(part) for part in zip(*parts, strict=True))
+    entries: dict[str, Column] = {
+        "id": Text(clients.astype(np.int32), list(plan.ids)),
+        "phase": Text(phases.astype(np.int32), PHASES),
+        "status": Text(statuses.astype(np.int32), STATUSES),
+    }
+    columns: dict[str, Column] = {"round": Numbers(np.array(numbers, np.int64))}
+    if plan.clock:
+        entries["simulated_seconds"] = Numbers(seconds.astype(np.float64))
+        columns["simulated_seconds"] = Numbers(np.array([plan.simulated_seconds(number) for number in numbers], float))
+    offsets = offsets_of(np.bincount(rounds, minlength=plan.rounds))
+    columns["clients"] = Lists(offsets, complete(shape_of(ClientRound), len(clients), entries))
+    return complete(shape_of(Round), plan.rounds, columns)

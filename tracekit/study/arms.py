@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracekit.errors import TracekitError
-from tracekit.planning.factors import Names
+from tracekit.planning.factors import SCALARS, Names
 
 REFERENCE, EVERYTHING, BLIND, FOUR, ALGORITHM_1 = "reference", "everything", "blind", "all-four", "algorithm-1"
 THESIS_FACTORS = ("batch-size", "epochs", "volume", "labels")
+_OF_CLIENTS = (*(scalar.name for scalar in SCALARS), "volume", "labels")
 _LADDER, _ALONE, _BUT_ONE = "From blind to everything", "One factor alone", "Everything but one"
 # Keywords of a replay that only make sense where their factor is off, and where it is on.
-_WHERE_OFF = {"batch_size": "batch-size", "epochs": "epochs", "fraction": "participation"}
+_WHERE_OFF = {scalar.field: scalar.name for scalar in SCALARS if scalar.has_flags} | {"fraction": "participation"}
 _WHERE_ON = {"labels": "labels", "deadline": "timing", "timing_from": "timing"}
 
 
@@ -46,7 +47,7 @@ def factor_arms(factors: Sequence[str], *, counts: bool, model_seed: bool) -> li
     every = tuple(factors)
     four = tuple(factor for factor in every if factor in THESIS_FACTORS)
     arms = [Arm(BLIND, "Blind", _LADDER, ())]
-    arms += [Arm(f"only-{factor}", f"Only {factor}", _ALONE, (factor,)) for factor in four]
+    arms += [Arm(f"only-{factor}", f"Only {factor}", _ALONE, (factor,)) for factor in every if factor in _OF_CLIENTS]
     if counts and "labels" in four:
         arms.append(Arm(ALGORITHM_1, "Algorithm 1", _LADDER, four, {"labels": "distinct"}))
     if four and four != every:

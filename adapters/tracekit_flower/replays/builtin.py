@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tracekit.errors import TracekitError
 from tracekit.planning import Plan
 from tracekit.planning.assignments import SamplePool
+from tracekit.planning.factors import training_work
 from tracekit.seeds import derive_seed
 from tracekit_flower.engines.logs import flower_log_level, quiet_flower
 from tracekit_flower.grid_wrapper import GridWrapper
@@ -160,10 +161,8 @@ class ClientMaker:
     def cost(self, message: Message) -> float:
         assignment = peek(message)
         if phase_of(message) != "train":
-            return sum(count for _, count in assignment.evaluate.values())
-        # A step costs about as much as 16 more samples would.
-        samples = assignment.epochs * sum(count for _, count in assignment.train.values())
-        return samples * (1 + 16 / assignment.batch_size)
+            return assignment.samples("evaluate")
+        return float(training_work(assignment.values, assignment.samples("train")))
 
 
 class BuiltinClient(ClientApp):

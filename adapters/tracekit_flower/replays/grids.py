@@ -173,10 +173,9 @@ class DeliveryGrid(GridWrapper):
             node, phase = message.metadata.dst_node_id, phase_of(message)
             assignment = run.plan.assignment(run.clients[node], run.round)
             status = run.turns[node].status if phase and run.turns else "ok"
-            share = assignment.train if phase == "train" else assignment.evaluate
             if status != "ok":
                 staged.append(error_reply(message, _CODES[status], f"The plan has this client fail ({status})."))
-            elif phase and not any(count for _, count in share.values()):
+            elif phase and not assignment.samples(phase):
                 staged.append(self._idle(message, assignment))
             else:
                 if phase == "train" and self._weighed != run.round:
@@ -202,7 +201,7 @@ class DeliveryGrid(GridWrapper):
         """Apps and strategies divide by the number of samples, so a client with none is recorded but never run."""
         refusal = error_reply(message, RAISED, "This client has no samples.")
         self.participation.substitutes[message.metadata.message_id] = refusal
-        profile = {"batch_size": assignment.batch_size, "epochs": assignment.epochs, "volume": 0, "label_counts": {}}
+        profile = {**assignment.values, "volume": 0, "label_counts": {}}
         if phase_of(message) == "evaluate":
             profile = {"eval_volume": 0, "eval_label_counts": {}}
         report = json.dumps({"id": assignment.id, "profile": profile})
@@ -216,7 +215,7 @@ class DeliveryGrid(GridWrapper):
         elif phase == "evaluate" and NO_EVALUATION in str(reply.error.reason):
             self.verification.note("evaluate", "The app's client has no evaluate function, so evaluation turns fail.")
         else:
-            samples = counted(sum(count for _, count in assignment.train.values()), "sample")
+            samples = counted(assignment.samples("train"), "sample")
             work = f", training on {samples}" * (phase == "train")
             self.participation.fail(
                 f"Client {assignment.id} failed in round {assignment.round}{work}:\n{reply.error.reason}"

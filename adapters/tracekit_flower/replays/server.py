@@ -46,7 +46,7 @@ def serve(
     open_writer: OpenWriter = Writer,
 ) -> Served:
     plan, workload = prepared.plan, prepared.workload
-    verification = Verification(plan, workload, prepared.insisted, prepared.kept, isinstance(workload, BuiltinWorkload))
+    verification = Verification(plan, workload, plain_loop=isinstance(workload, BuiltinWorkload))
     last_round = 0
 
     participation = Participation(plan, grid.get_node_ids(), lambda round: recorder.begin_round(round))

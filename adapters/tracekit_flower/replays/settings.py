@@ -8,6 +8,7 @@ from typing import Any, Self
 from tracekit.errors import check_keywords, check_type
 from tracekit.files import PathLike
 from tracekit.format.trace import Trace
+from tracekit.planning.factors import SCALARS, Scalar
 from tracekit_flower.config import Overrides
 
 
@@ -74,6 +75,10 @@ class Settings:
         """The settings that `function` was called with. It takes all but those that it goes `without`."""
         check_keywords(function, keywords, [field.name for field in fields(cls) if field.name not in without])
         return cls(**keywords)
+
+    def named_keys(self) -> dict[Scalar, str | None]:
+        """The run-config key that the user has named for each scalar factor that has a flag for it."""
+        return {scalar: getattr(self, f"{scalar.field}_key") for scalar in SCALARS if scalar.has_flags}
 
     def allowed_paths(self) -> list[PathLike]:
         given = self.allow_write

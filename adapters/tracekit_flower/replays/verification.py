@@ -2,17 +2,17 @@
 
 import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tracekit.errors import ReplayError
-from tracekit.planning import Plan, amounts
+from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
+from tracekit.planning.factors import BATCH_SIZE, EPOCHS, SCALARS, training_work
 from tracekit.planning.participation import OK, PHASES
-from tracekit.planning.speeds import training_work
 from tracekit.planning.timing import Clock
 from tracekit.schema import ClientRound, Phase, Profile, Round, Status
 from tracekit.wording import counted, listed
@@ -21,10 +21,11 @@ from tracekit_flower.replays.workload import Workload
 
 log = logging.getLogger("tracekit")
 _FIELDS: dict[Phase, dict[str, str]] = {
-    "train": {"batch-size": "batch_size", "epochs": "epochs", "volume": "volume", "labels": "label_counts"},
+    "train": {**{scalar.name: scalar.field for scalar in SCALARS}, "volume": "volume", "labels": "label_counts"},
     "evaluate": {"volume": "eval_volume", "labels": "eval_label_counts"},
 }
-_WORK = ("batch-size", "epochs", "volume")
+_SCALARS = {scalar.name: scalar for scalar in SCALARS}
+_WORK = (BATCH_SIZE.name, EPOCHS.name, "volume")
 _EXACT = (None, "declared", "inferred")
 _UNTIMED = (
     "The simulated times are for the planned batch sizes, epochs and volumes, and not every client was seen to do "
@@ -51,15 +52,13 @@ class Verification:
     """A factor counts as applied only if it was seen to hold for every client that trained, and nobody was seen
     to evaluate on other samples than the planned ones.
 
-    `insisted` are factors that are off, but whose common value the user chose, so that it must hold as well.
-    `kept` are those that are left to the app. A `plain_loop` is known to take exactly one step for each batch.
+    A `plain_loop` is known to take exactly one step for each batch.
     """
 
-    def __init__(
-        self, plan: Plan, workload: Workload, insisted: Collection[str], kept: Collection[str], plain_loop: bool
-    ) -> None:
-        self.plan, self.workload, self._kept, self._plain_loop = plan, workload, kept, plain_loop
-        self._required = {*plan.factors, *insisted}
+    def __init__(self, plan: Plan, workload: Workload, *, plain_loop: bool) -> None:
+        self.plan, self.workload, self._plain_loop = plan, workload, plain_loop
+        self._required = {*plan.factors, *plan.insisted}
+        self._kept = {scalar.name for scalar in plan.kept}
         self._labels = {name: label for label, name in plan.label_map.items()}
         self._reported = workload.label_names(plan)
         self._unsteered = bool(workload.advice("steering"))
@@ -72,8 +71,8 @@ class Verification:
     def compare(self, assignment: Assignment, phase: Phase, report: Report | None) -> str | None:
         """Take in one reply, and say what is wrong with it, if anything."""
         counts = {self._labels[name]: count for name, (_, count) in getattr(assignment, phase).items() if count}
-        values: tuple[Any, ...] = (assignment.batch_size, assignment.epochs, sum(counts.values()), counts)
-        planned = dict(zip(_FIELDS["train"], values, strict=True))
+        planned = {scalar.name: assignment.values[scalar.field] for scalar in self.plan.values}
+        planned |= {"volume": sum(counts.values()), "labels": counts}
         turn = self._turns.setdefault((assignment.round, phase, assignment.id), _Observed(assignment.index, planned))
         if report is None:
             return None
@@ -195,8 +194,8 @@ class Verification:
         if not doubted or ("volume" in turn.found and not self._unsteered):
             return
         if not self._unsteered:  # Some apps weigh their clients alike, or by their batches, or by all their epochs.
-            batches = volume / turn.planned["batch-size"]
-            agreeing |= {None, 1, math.floor(batches), math.ceil(batches), volume * turn.exact.get("epochs", 1)}
+            batches = volume / turn.planned[BATCH_SIZE.name]
+            agreeing |= {None, 1, math.floor(batches), math.ceil(batches), volume * turn.exact.get(EPOCHS.name, 1)}
         if count not in agreeing:
             said = "did not say how many samples it had" if count is None else f"reported {count:,.0f} samples"
             seen = f"client {entry.id} {said}, and the plan has {volume:,}"
@@ -232,9 +231,11 @@ class Verification:
             samples = turn.exact.get("volume", entry.weight) if clock.scales_evaluation else 1
             return math.nan if samples is None else samples
         # What is left to the app is as it was in the recording, for which the clock assumed these.
-        assumed = {"batch-size": amounts.BATCH_SIZE, "epochs": amounts.EPOCHS}
-        values = turn.exact | {factor: assumed[factor] for factor in assumed if factor in self._kept}
-        return float(training_work(*np.array([values.get(factor, math.nan) for factor in _WORK])))
+        values = {
+            scalar.field: scalar.default if scalar in self.plan.kept else turn.exact.get(scalar.name, math.nan)
+            for scalar in self.plan.values
+        }
+        return float(training_work(values, turn.exact.get("volume", math.nan)))
 
     def _failed(self, factors: Sequence[str], round: int, seen: str) -> str:
         """Strike `factors` off, and say why."""
@@ -253,7 +254,7 @@ def explain_unverified(plan: Plan, workload: Workload, factors: Sequence[str]) -
     if not factors or not plan.rounds:
         return
     turns = ((turn, round) for round in range(1, plan.rounds + 1) for turn in plan.turns(round) if turn.status == "ok")
-    if not any(count for turn, round in turns for _, count in plan.assignment(turn.client, round).train.values()):
+    if not any(plan.assignment(turn.client, round).samples("train") for turn, round in turns):
         log.warning("No client with samples got to train, so these are unverified: %s.", ", ".join(factors))
         return
     for factor in factors:
@@ -274,19 +275,14 @@ def _statuses(plan: Plan, round: Round, phase: Phase) -> tuple[dict[str, Status]
 
 def _may_agree(factor: str, found: Any, wanted: Any, volume: int, *, partial: bool) -> bool:
     """Whether the plan could have led to a value that is inexact, or `partial` as with `drop_last`."""
-    if factor == "batch-size":  # Opacus keeps the number of batches, and evens out their expected size.
-        batches = {max(whole(volume / wanted), 1) for whole in (math.floor, math.ceil)}
-        return any(abs(found - volume / count) <= 0.5 for count in batches)
-    if not partial:
-        return False
+    if factor in _SCALARS:
+        return _SCALARS[factor].agrees(found, wanted, volume)
     if factor == "labels":
-        return all(count <= wanted.get(label, 0) for label, count in found.items())
-    return bool(found <= wanted if factor == "volume" else found == wanted)
+        return partial and all(count <= wanted.get(label, 0) for label, count in found.items())
+    return partial and found <= wanted
 
 
-def _worded(factor: str, value: int | Mapping[str, int]) -> str:
-    if isinstance(value, Mapping):
+def _worded(factor: str, value: Any) -> str:
+    if factor == "labels":
         return "the label counts " + listed([f"{label}: {count:,}" for label, count in sorted(value.items())], 10)
-    return {"batch-size": "batch size {:,}", "epochs": "{:,} as its epochs", "volume": "{:,} samples"}[factor].format(
-        value
-    )
+    return f"{value:,} samples" if factor == "volume" else _SCALARS[factor].phrase.format(value)

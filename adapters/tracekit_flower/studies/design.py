@@ -1,6 +1,5 @@
 """From a study's call to its arms and pairs, and to the settings and key of each run."""
 
-import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,19 +9,20 @@ from tracekit.errors import TracekitError
 from tracekit.format import fingerprint
 from tracekit.format.trace import Trace
 from tracekit.planning import FACTORS, available_factors, plan
-from tracekit.planning.factors import Names, choose_factors, knows
+from tracekit.planning.factors import SCALARS, Names, choose_factors
+from tracekit.planning.fleet import knows
 from tracekit.seeds import derive_seed
 from tracekit.study.arms import REFERENCE, Arm, chosen_arms, factor_arms
 from tracekit.study.variation import Variation
 from tracekit_flower.config import parse_overrides
-from tracekit_flower.replays.preparation import Prepared, prepare
+from tracekit_flower.replays.preparation import Prepared, plan_options, prepare
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.studies.keys import digest, workload_key
 
 log = logging.getLogger("tracekit")
-_PLANNED = frozenset(inspect.signature(plan).parameters)
+_FIXABLE = [scalar.field for scalar in SCALARS if scalar.has_flags]
 # What --vary can change besides the run config. For these, `none` is the replay's default.
-_VARIABLE = {"strategy": str, "batch_size": int, "epochs": int, "fraction": float, "deadline": float}
+_VARIABLE = {"strategy": str, **dict.fromkeys(_FIXABLE, int), "fraction": float, "deadline": float}
 _RUN_CONFIG = "run-config."
 
 
@@ -139,9 +139,7 @@ class Design:
         model_seed = other_seed(trace, pair.seed, "model") if arm.fresh_model else pair.model_seed
         settings = replace(Settings(**arm.settings(vars(self.settings))), seed=seed, model_seed=model_seed)
         prepared, classes, key = self._prepare(pair.source, settings)
-        planned = {name: value for name, value in vars(settings).items() if name in _PLANNED}
-        planned["rounds"] = prepared.plan.rounds
-        made = plan(trace, classes=classes, **planned)
+        made = plan(trace, classes=classes, **plan_options(replace(settings, rounds=prepared.plan.rounds)))
         # What an app's own defaults stand in for is noted rightly by the plan that was prepared with them.
         notes = prepared.plan.notes if settings.app else made.notes
         return Cell(digest(key, made.parent, made.digest(), model_seed), made.rounds, vars(settings), notes)
@@ -152,9 +150,10 @@ class Design:
 
     def _prepare(self, source: int, settings: Settings) -> tuple[Prepared, Any, str]:
         others = vars(replace(settings, model_seed=None))
-        # An app keeps its own batch size and epochs unless the trace or the settings have some: another workload.
-        fixed = [bool(settings.app) and value is not None for value in (settings.batch_size, settings.epochs)]
-        name = repr((source, fixed, [value for name, value in others.items() if name not in _PLANNED]))
+        # An app keeps its own value of a scalar factor unless the trace or the settings have one: another workload.
+        fixed = [bool(settings.app) and others[name] is not None for name in _FIXABLE]
+        planned = plan_options(settings)
+        name = repr((source, fixed, [value for name, value in others.items() if name not in planned]))
         if name not in self._prepared:
             prepared = prepare(self.traces[source], settings)
             self._prepared[name] = prepared, prepared.workload.classes(), workload_key(settings, prepared)

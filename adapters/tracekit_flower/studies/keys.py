@@ -26,9 +26,10 @@ def digest(*parts: Any) -> str:
 
 def workload_key(settings: Settings, prepared: Prepared) -> str:
     """Of all but the plan and the model's seed. The built-in workload names a user's data set by its content."""
+    kept = [scalar.name for scalar in prepared.plan.kept]
     return digest(
         prepared.workload.describe() | {"model_seed": None},
-        [*_app(settings, prepared.plan.ids), prepared.kept] if settings.app else settings.device or default_device(),
+        [*_app(settings, prepared.plan.ids), kept] if settings.app else settings.device or default_device(),
         prepared.app.data_digests() if prepared.app else None,
         "flower" if settings.ray_address else settings.engine,
         [version(package) for package in _PACKAGES],
@@ -47,7 +48,7 @@ def _app(settings: Settings, ids: Sequence[str]) -> list[Any]:
     places = {path.resolve() for path in named if os.path.exists(path)}  # noqa: PTH110
     places = {place for place in places if not any(base.is_relative_to(place) for base in bases)}
     files = [list(_contents(place)) for place in (project.folder, *sorted(places))]
-    return [configs, settings.strategy, settings.batch_size_key, settings.epochs_key, files]
+    return [configs, settings.strategy, *settings.named_keys().values(), files]
 
 
 def _contents(place: Path) -> Iterator[tuple[str, object]]:

@@ -1,8 +1,9 @@
 """How to connect each factor to an app on which it had no effect."""
 
+from tracekit.planning.factors import BATCH_SIZE, Scalar
 from tracekit.wording import listed
 from tracekit_flower.replays.app.configs import Configs
-from tracekit_flower.replays.app.keys import BATCH_SIZE, EPOCHS
+from tracekit_flower.replays.app.keys import Keys, keys_of
 from tracekit_flower.replays.app.survey import Survey
 
 _DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
@@ -22,24 +23,14 @@ def advise(factor: str, configs: Configs, survey: Survey) -> str:
             "The app must evaluate on the samples that it is given: on all of one DataLoader, made in the same way "
             "each time, or on `x[work.eval_indices]`, where `work = assignment(context, eval_labels=y)`."
         )
-    if factor == "batch-size" and "train" in survey.marks:
+    if factor == BATCH_SIZE.name and "train" in survey.marks:
         return (
             "The app's DataLoader was given the planned batch size, but its batches were changed afterwards or not "
             f"seen. Opacus, for one, evens them out and then draws each at random. {leave}"
         )
-    if factor in ("batch-size", "epochs"):
-        keys, name = configs.epochs if factor == "epochs" else configs.batch_size, factor.replace("-", "_")
-        found = [keys.named] if keys.named else list(keys.chosen)
-        known = f"The replay set {found[0]!r}, but the app" if found else "The app"
-        usual = EPOCHS if factor == "epochs" else BATCH_SIZE
-        left = [key for key in usual.candidates(configs.defaults) if key not in found]
-        doubt = f"The replay did not set {listed(left, 5)}: try --{factor}-key {left[0]}. " if left else ""
-        return (
-            f"{known} must read the value from its run config, as `context.run_config[{[*found, keys.standard][0]!r}]` "
-            f"with that key in pyproject.toml (name another key with --{factor}-key), or as "
-            f"`assignment(context).{name}`. {doubt}"
-            f"{'' if survey.marks else _DECLARE.format(f'{name}=...') + ' '}{leave}"
-        )
+    for scalar, keys in configs.keys.items():
+        if factor == scalar.name:
+            return f"{_on_keys(scalar, keys, configs, survey)} {leave}"
     if factor not in ("volume", "labels", "volume,labels"):
         return f"The app's server must send its messages through the Grid that it is given. {leave}"
     if not survey.stocks:
@@ -57,3 +48,18 @@ def advise(factor: str, configs: Configs, survey: Survey) -> str:
         "The app's DataLoader was given the planned samples. The app must train on all of them (drop_last, a cap on "
         f"steps and Opacus skip some), with the labels that the loader yields, and `declare` no others. {leave}"
     )
+
+
+def _on_keys(scalar: Scalar, keys: Keys, configs: Configs, survey: Survey) -> str:
+    """How an app comes by its value of a scalar factor."""
+    found = [keys.named] if keys.named else list(keys.chosen)
+    subject = f"The replay set {found[0]!r}, but the app" if found else "The app"
+    lookup = f"context.run_config[{[*found, keys.standard][0]!r}]"
+    text = f"{subject} must read the value from its run config, as `{lookup}` with that key in pyproject.toml"
+    if not scalar.has_flags:
+        return f"{text}."
+    text += f" (name another key with --{scalar.name}-key), or as `assignment(context).{scalar.field}`."
+    unset = [key for key in keys_of(scalar).candidates(configs.defaults) if key not in found]
+    if unset:
+        text += f" The replay did not set {listed(unset, 5)}: try --{scalar.name}-key {unset[0]}."
+    return text if survey.marks else f"{text} {_DECLARE.format(f'{scalar.field}=...')}"

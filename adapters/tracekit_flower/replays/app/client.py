@@ -199,7 +199,7 @@ class _Call:
             if loaders is not None:
                 from tracekit_torch.steering.loaders import Steering, same_splits
 
-                size = self.settings()[0]
+                size = self.values().get("batch_size")
                 steering = Steering(loaders, maker.survey.marks, self._phase, size, self._samples, self._reseed)
                 stack.enter_context(steering.active())
                 if self.unsteered:
@@ -226,8 +226,8 @@ class _Call:
             )
         return reply
 
-    def settings(self) -> tuple[int | None, int | None]:
-        return self._client.maker.configs.settings(self._assignment)
+    def values(self) -> dict[str, Any]:
+        return self._client.maker.configs.values(self._assignment)
 
     def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
         roles = [role for role in offers if role in self._shelf.stocks and role not in self._shelf.datasets]
@@ -255,7 +255,5 @@ class _Call:
         self._seed = None
 
     def _has_work(self) -> bool:
-        return (
-            self._assignment.epochs > 0
-            and sum(n for _, n in self._assignment.train.values()) >= self._assignment.batch_size
-        )
+        work = self._assignment
+        return bool(work.epochs > 0 and work.samples("train") >= work.batch_size)

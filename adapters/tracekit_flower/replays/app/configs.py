@@ -3,18 +3,21 @@
 import copy
 import difflib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from flwr.app import Context, Message
 
 from tracekit.errors import TracekitError
 from tracekit.format.trace import Trace
 from tracekit.planning.assignments import Assignment
-from tracekit_flower.config import Config, NodeConfigs, partition_ids
+from tracekit.planning.factors import BATCH_SIZE, SCALARS, Scalar
+from tracekit_flower.config import Config, NodeConfigs, parse_overrides, partition_ids, read_node_configs
 from tracekit_flower.project import Component, Project
-from tracekit_flower.replays.app.keys import BATCH_SIZE, EPOCHS, PARTITIONS, PROXIMAL_MU, ROUNDS, Keys
+from tracekit_flower.replays.app.keys import PARTITIONS, PROXIMAL_MU, ROUNDS, Keys, keys_of
 from tracekit_flower.replays.app.messages import work_of
+from tracekit_flower.replays.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,12 @@ class Configs:
     nodes: NodeConfigs
     ids: Sequence[str]
     partitions: Sequence[int]
-    batch_size: Keys
-    epochs: Keys
+    keys: Mapping[Scalar, Keys]
+    """Where the app has each scalar factor."""
     round_keys: Keys
     fleet_keys: Keys
-    kept: tuple[str, ...] = ()
-    """Which of batch-size and epochs the app keeps as it has them."""
+    kept: tuple[Scalar, ...]
+    """The scalar factors that the app keeps as it has them."""
     rounds: int | None = None
 
     def run_config(self, alone: bool = False) -> Config:
@@ -44,8 +47,7 @@ class Configs:
     def common(self) -> Config:
         """The run config without the keys that a replay sets."""
         config = self.run_config()
-        own = {"batch-size": self.batch_size, "epochs": self.epochs}
-        planned = [self.round_keys, self.fleet_keys, *(keys for name, keys in own.items() if name not in self.kept)]
+        planned = [self.round_keys, self.fleet_keys, *self.replaced().values()]
         replaced = {key for keys in planned for key in keys.among(config)}
         return {key: value for key, value in config.items() if key not in replaced}
 
@@ -61,58 +63,58 @@ class Configs:
         context.run_config = self.run_config(alone)
         return context
 
-    def settings(self, assignment: Assignment) -> tuple[int | None, int | None]:
-        """The batch size and the epochs, or None where the app keeps its own."""
-        return (
-            None if "batch-size" in self.kept else assignment.batch_size,
-            None if "epochs" in self.kept else assignment.epochs,
-        )
+    def replaced(self) -> dict[Scalar, Keys]:
+        """The scalar factors whose values a replay replaces, with their keys."""
+        return {scalar: keys for scalar, keys in self.keys.items() if scalar not in self.kept}
+
+    def values(self, assignment: Assignment) -> dict[str, Any]:
+        """The assignment's values by field, without those that the app keeps."""
+        return {scalar.field: assignment.values[scalar.field] for scalar in self.replaced()}
 
     def assign(self, assignment: Assignment, message: Message, context: Context) -> None:
-        """Put the batch size and the epochs wherever the app may look for them."""
-        for keys, value in zip((self.batch_size, self.epochs), self.settings(assignment), strict=True):
-            if value is None:
-                continue
+        """Put the scalar factors' values wherever the app may look for them."""
+        for scalar, keys in self.replaced().items():
+            value = assignment.values[scalar.field]
             if keys.named:
                 context.run_config.setdefault(keys.named, value)
             _set_everywhere(keys, value, message, context)
 
 
 def make_configs(
-    project: Project,
-    ids: Sequence[str],
-    overrides: Config,
-    nodes: NodeConfigs,
-    batch_size_key: str | None,
-    epochs_key: str | None,
-    trace: Trace | None = None,
+    project: Project, ids: Sequence[str], settings: Settings, trace: Trace, kept: Collection[Scalar]
 ) -> Configs:
-    """If `trace` is a recording of this app, its run config helps to tell which keys hold what a replay sets."""
+    """The app's configs. If `trace` is a recording of this app, it helps to tell which keys hold what a replay sets."""
+    nodes = read_node_configs(settings.node_config, ids)
+    overrides = parse_overrides(settings.run_config)
     for key in overrides.keys() - project.config.keys():
         close = difflib.get_close_matches(key, project.config, 1)
         hint = f"Did you mean {close[0]}?" if close else f"Its keys: {', '.join(project.config) or 'none'}."
         raise TracekitError(f"--run-config sets {key}, but {project.folder / 'pyproject.toml'} has no such key. {hint}")
     config = project.config | overrides
-    trace = trace if trace is not None and trace.run.workload == project.name else Trace([])
-    # A DataLoader gets its batch size anyway, so a number as common as 32 need not vouch for a doubtful key.
-    sizes = _proven(trace, _values(trace, "batch_size"))
-    sizes = [key for key in sizes if "torch" not in project.libraries or BATCH_SIZE.among([key])]
+    if trace.run.workload != project.name:
+        trace = Trace([])
+    named = settings.named_keys()
     return Configs(
-        project.config,
-        overrides,
-        nodes,
-        list(ids),
-        partition_ids(ids),
-        replace(BATCH_SIZE.settled(config, sizes), named=batch_size_key),
-        replace(EPOCHS.settled(config, _proven(trace, _values(trace, "epochs"))), named=epochs_key),
-        _round_keys(project, config, trace),
-        PARTITIONS.settled(config, _proven(trace, [len(trace.ids)])),
+        defaults=project.config,
+        overrides=overrides,
+        nodes=nodes,
+        ids=list(ids),
+        partitions=partition_ids(ids),
+        keys={each: replace(_scalar_keys(each, project, config, trace), named=named.get(each)) for each in SCALARS},
+        round_keys=_round_keys(project, config, trace),
+        fleet_keys=PARTITIONS.settled(config, _proven(trace, [len(trace.ids)])),
+        kept=tuple(kept),
     )
 
 
-def _values(trace: Trace, field: str) -> set[int]:
-    column = trace.client_table.numbers(field)
-    return set(column.values[column.mask].tolist())
+def _scalar_keys(scalar: Scalar, project: Project, config: Config, trace: Trace) -> Keys:
+    keys = keys_of(scalar)
+    column = trace.client_table.numbers(scalar.field)
+    proven = _proven(trace, set(column.values[column.mask].tolist()))
+    if scalar == BATCH_SIZE and "torch" in project.libraries:
+        # A DataLoader gets its batch size anyway, so a number as common as 32 need not vouch for a doubtful key.
+        proven = [key for key in proven if keys.among([key])]
+    return keys.settled(config, proven)
 
 
 def _proven(trace: Trace, values: Collection[int]) -> list[str]:

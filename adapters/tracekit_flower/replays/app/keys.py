@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
+from tracekit.planning.factors import Scalar
+
 _ANY_SETTING = (
     "app|run|task|exp|experiment|general|common|main|defaults?|config|cfg|settings?|options?|args|setup"
     "|hyper|hyperparams|hyperparameters|hparams|algo|algorithm|method|strategy|train|training|trainer|fit"
@@ -146,24 +148,11 @@ def _number(value: Any) -> float | None:
         return None
 
 
-BATCH_SIZE = Keys(
-    "batch-size",
-    clear=r"((local|client|perdevice)(train|training|fit)?|train|training|fit)(mini)?batchsize|(local|train)bs",
-    plain=r"(mini)?batchsize|bs",
-    home=_CLIENTS,
-    neutral=_TRAINING,
-    foreign=_NOT_CLIENTS,
-    noun=r"batchsize|bs$",
-)
-EPOCHS = Keys(
-    "local-epochs",
-    clear=r"(num|n|max)?(local|client)(num)?(train|training|fit)?epochs?(perround)?|localep",
-    plain=r"(num|n|max)?(num)?(train|training|fit)?epochs?(perround)?",
-    home=_CLIENTS,
-    neutral=_TRAINING,
-    foreign=_NOT_CLIENTS,
-    noun="epoch",
-)
+def keys_of(scalar: Scalar) -> Keys:
+    """The keys under which an app may have a scalar factor."""
+    return Keys(**scalar.keys._asdict(), home=_CLIENTS, neutral=_TRAINING, foreign=_NOT_CLIENTS)
+
+
 ROUNDS = Keys(
     "num-server-rounds",
     clear=r"(num|n|total|max)?(server|fl|global|comm|communication)rounds",

@@ -15,7 +15,7 @@ from tracekit.planning.assignments import Assignment
 from tracekit.schema import Phase
 from tracekit_flower.config import partition_ids
 from tracekit_flower.replays.app.stock import Dealer, Stock, class_names, make_stock
-from tracekit_flower.replays.app.wiring import current_director, directed_settings
+from tracekit_flower.replays.app.wiring import current_director, directed_values
 
 try:
     from flwr_datasets.partitioner import Partitioner
@@ -74,8 +74,7 @@ class TracePartitioner(Partitioner):
                 f"Run that many nodes, with partition-id from 0 to {self.num_partitions - 1}."
             )
         own = self._plan.assignment(self._clients[partition_id], self._round)
-        batch_size, epochs = directed_settings(own.batch_size, own.epochs)
-        return replace(own, batch_size=batch_size, epochs=epochs)
+        return replace(own, values={**own.values, **directed_values()})
 
     def load_partition(self, partition_id: int) -> Any:
         """The samples of one client."""

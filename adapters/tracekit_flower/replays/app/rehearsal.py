@@ -123,8 +123,8 @@ class Rehearsal:
         self._stopped = True
         raise _Enough
 
-    def settings(self) -> tuple[None, None]:
-        return None, None
+    def values(self) -> dict[str, Any]:
+        return {}
 
     def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
         stocks = {role: as_stock(labels) for role, labels in offers.items()}

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError, public
+from tracekit.planning.factors import BATCH_SIZE, EPOCHS, Scalar
 from tracekit.schema import Phase
-from tracekit_flower.replays.app.keys import BATCH_SIZE, EPOCHS, Keys
+from tracekit_flower.replays.app.keys import keys_of
 
 Indices = NDArray[np.int64]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Work:
 class Director(Protocol):
     """Whoever is running the app: a replay, or the rehearsal before it."""
 
-    def settings(self) -> tuple[int | None, int | None]:
-        """The batch size and the epochs, or None for the app's own."""
+    def values(self) -> Mapping[str, Any]:
+        """The values that replace the app's own, by their fields in a profile."""
 
     def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
         """Choose among samples with these labels. `explicit` is false when a partitioner asks, and not the app."""
@@ -54,15 +54,17 @@ def current_director() -> Director | None:
     return _directors[-1] if _directors else None
 
 
-def directed_settings(batch_size: T, epochs: T) -> tuple[int | T, int | T]:
-    """The replay's batch size and epochs, and these where it sets none."""
-    size, passes = director.settings() if (director := current_director()) else (None, None)
-    return batch_size if size is None else size, epochs if passes is None else passes
+def directed_values() -> Mapping[str, Any]:
+    """The values that a replay sets in this call, by field. There are none outside a replay."""
+    director = current_director()
+    return director.values() if director else {}
 
 
-def _own(keys: Keys, config: Mapping[str, Any]) -> int | None:
-    """The app asks for the value, so a key that is the only one of its kind holds it, in whatever table."""
-    return keys.settled(config, proven=config).value(config)
+def _value(scalar: Scalar, given: int | None, config: Mapping[str, Any]) -> int | None:
+    """The replay's value, else the one that the app has `given`, else the one in its run config."""
+    value = directed_values().get(scalar.field, given)
+    # The app asks for the value, so a key that is the only one of its kind holds it, in whatever table.
+    return keys_of(scalar).settled(config, proven=config).value(config) if value is None else value
 
 
 @public
@@ -98,9 +100,8 @@ def assignment(
     given: dict[Phase, Any] = {"train": labels, "evaluate": eval_labels}
     offers = {role: values for role, values in given.items() if values is not None}
     picked: dict[Phase, Indices | slice] = {role: np.arange(len(values)) for role, values in offers.items()}
-    batch_size = _own(BATCH_SIZE, context.run_config) if batch_size is None else batch_size
-    epochs = _own(EPOCHS, context.run_config) if epochs is None else epochs
     if director := current_director():
         picked.update(director.pick(offers, explicit=True))
-    batch_size, epochs = directed_settings(batch_size, epochs)
+    batch_size = _value(BATCH_SIZE, batch_size, context.run_config)
+    epochs = _value(EPOCHS, epochs, context.run_config)
     return Work(batch_size, epochs, picked.get("train", slice(None)), picked.get("evaluate", slice(None)))

@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,19 +14,18 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from tracekit.errors import ReplayError, TracekitError
-from tracekit.files import PathLike, claim_folder
+from tracekit.files import claim_folder
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
 from tracekit.planning.plans import PHASES
 from tracekit.schema import Run
 from tracekit.wording import counted
 from tracekit_flower import engines
-from tracekit_flower.config import Overrides, parse_overrides, read_node_configs
 from tracekit_flower.confinement.mirror import Mirror
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.confinement.sandbox import Sandbox
 from tracekit_flower.project import read_project
-from tracekit_flower.recorder.server.values import settings
+from tracekit_flower.recorder.server import values
 from tracekit_flower.replays.app.advice import advise
 from tracekit_flower.replays.app.client import ClientMaker
 from tracekit_flower.replays.app.configs import make_configs
@@ -35,45 +34,29 @@ from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.app.session import Session
 from tracekit_flower.replays.app.shortages import check_supplies
 from tracekit_flower.replays.app.survey import Survey
+from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.strategies import parse_strategy
 
 log = logging.getLogger("tracekit")
 
 
 class AppWorkload:
-    """An unmodified Flower app, for a fleet with the given `ids`. It serves once.
+    """An unmodified Flower app, for the fleet of the plan `outline`. It serves once.
 
-    Its code runs only in a `sandbox`, and may change nothing outside its mirror but the paths in `allow_write`.
-    `kept` names which of batch-size and epochs the app keeps as it has them, whatever the plan says.
+    Its code runs only in a `sandbox`, and may change nothing outside its mirror but the paths that the user allows.
     """
 
-    def __init__(
-        self,
-        folder: PathLike,
-        *,
-        ids: Sequence[str],
-        run_config: Overrides = None,
-        node_config: Overrides = None,
-        strategy: str | None = None,
-        data: PathLike | None = None,
-        batch_size_key: str | None = None,
-        epochs_key: str | None = None,
-        kept: tuple[str, ...] = (),
-        model_seed: int = 0,
-        trace: Trace | None = None,
-        allow_write: Sequence[PathLike] = (),
-    ) -> None:
-        self._project = project = read_project(folder)
-        if data is not None:
+    def __init__(self, trace: Trace, settings: Settings, outline: Plan, model_seed: int) -> None:
+        self._project = project = read_project(settings.app or "")
+        if settings.data is not None:
             keys = [key for key in project.config if any(word in key.lower() for word in ("data", "path", "dir"))]
+            example = f"{(keys or ['KEY'])[0]}='{settings.data}'"
             raise TracekitError(
                 "--data chooses the built-in workload's data set, and an app loads its own. Tell the app what to read "
-                f"with --run-config or --node-config, as in --run-config \"{(keys or ['KEY'])[0]}='{data}'\"."
+                f'with --run-config or --node-config, as in --run-config "{example}".'
             )
-        nodes = read_node_configs(node_config, ids)
-        configs = make_configs(project, ids, parse_overrides(run_config), nodes, batch_size_key, epochs_key, trace)
-        self._configs = replace(configs, kept=kept)
-        self._choice = parse_strategy(strategy) if strategy else None
+        self._configs = make_configs(project, outline.ids, settings, trace, outline.kept)
+        self._choice = parse_strategy(settings.strategy) if settings.strategy else None
         if (
             self._choice
             and self._choice.proximal_mu
@@ -85,10 +68,8 @@ class AppWorkload:
                 '"proximal_mu"), or choose another --strategy.'
             )
         self._model_seed = model_seed
-        self._allowed = [Path(path).expanduser().resolve() for path in allow_write]
-        config = self._configs.run_config()
-        self.rounds = configs.round_keys.value(config)
-        self.batch_size, self.epochs = self._configs.batch_size.value(config), self._configs.epochs.value(config)
+        self._allowed = [Path(path).expanduser().resolve() for path in settings.allowed_paths()]
+        self.rounds = self._configs.round_keys.value(self._configs.run_config())
         self.ship = (project.folder,)
         engines.warm_up(*project.slow_imports)
 
@@ -114,8 +95,13 @@ class AppWorkload:
         return self.rules.mirror.clean()
 
     def describe(self) -> dict[str, Any]:
-        config = settings(self._configs.common(), ())
+        config = values.settings(self._configs.common(), ())
         return {"workload": self._project.name, "model_seed": self._model_seed, "config": config}
+
+    def own_values(self) -> dict[str, int | None]:
+        """The app's own value of each scalar factor, where its run config tells."""
+        config = self._configs.run_config()
+        return {scalar.name: keys.value(config) for scalar, keys in self._configs.keys.items()}
 
     def notes(self, recorded: Run) -> list[str]:
         """How the run config differs from that of a recorded run, if that was one of this app."""
@@ -144,8 +130,6 @@ class AppWorkload:
 
     def client(self, plan: Plan) -> Callable[[], ClientApp]:
         survey = self._survey
-        if list(plan.ids) != self._configs.ids:
-            raise ValueError("The plan's clients are not those that the workload was made for.")
         check_supplies(survey, self._configs, plan)
         self._note_overruled(plan)
         totals = dict(zip(PHASES, plan.class_totals(), strict=True))
@@ -173,15 +157,13 @@ class AppWorkload:
         return advise(factor, self._configs, self._survey)
 
     def _note_overruled(self, plan: Plan) -> None:
-        configs = self._configs
-        flags = {"--batch-size": configs.batch_size, "--epochs": configs.epochs, "--rounds": configs.round_keys}
-        for flag, keys in flags.items():
-            first = plan.assignment(0, 1)
-            planned = {"--batch-size": first.batch_size, "--epochs": first.epochs, "--rounds": plan.rounds}[flag]
-            overruled = [key for key in keys.among(configs.defaults | configs.overrides) if key in configs.overrides]
-            for key in overruled if flag[2:] not in configs.kept else ():
-                if flag[2:] in plan.factors or str(planned) != str(configs.overrides[key]):
-                    log.warning("The replay sets %s itself, so --run-config has no effect on it. Use %s.", key, flag)
+        """Warn of each `--run-config` value that the replay replaces."""
+        configs, first = self._configs, plan.assignment(0, 1)
+        planned = [(scalar.name, keys, first.values[scalar.field]) for scalar, keys in configs.replaced().items()]
+        for name, keys, value in [*planned, ("rounds", configs.round_keys, plan.rounds)]:
+            for key in keys.among(configs.defaults | configs.overrides):
+                if key in configs.overrides and (name in plan.factors or str(value) != str(configs.overrides[key])):
+                    log.warning("The replay sets %s itself, so --run-config has no effect on it. Use --%s.", key, name)
 
     def collect(self, folder: Path) -> None:
         """Move what the app wrote to `folder`, or to a numbered one if that is taken, and delete the rest."""

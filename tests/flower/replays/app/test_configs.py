@@ -2,11 +2,14 @@ import pytest
 
 from tests.fleets import fleet
 from tests.flower.replays.app.building import CONFIG, PLAIN_DATA, build, edited, replay_app
+from tracekit import Trace, plan
 from tracekit.errors import TracekitError
+from tracekit.planning.factors import BATCH_SIZE, EPOCHS
 from tracekit_flower.config import parse_overrides, partition_ids, read_node_configs
 from tracekit_flower.project import read_project
-from tracekit_flower.replays.app.keys import BATCH_SIZE, EPOCHS, ROUNDS
+from tracekit_flower.replays.app.keys import ROUNDS, keys_of
 from tracekit_flower.replays.app.workload import AppWorkload
+from tracekit_flower.replays.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -49,18 +52,19 @@ def test_usual_keys_are_found_and_those_of_other_things_are_not():
     keys = ["batch_size", "train.batchSize", "eval-batch-size", "server.batch-size", "local-epochs", "num_epochs"]
     keys += ["warmup-epochs", "server-epochs", "server.num-rounds", "num-server-rounds", "eval-every-rounds"]
 
-    assert BATCH_SIZE.among(keys) == ["train.batchSize"]
-    assert EPOCHS.among(keys) == ["local-epochs"]
+    assert keys_of(BATCH_SIZE).among(keys) == ["train.batchSize"]
+    assert keys_of(EPOCHS).among(keys) == ["local-epochs"]
     assert ROUNDS.among(keys) == ["server.num-rounds", "num-server-rounds"]
 
 
 def test_nested_tables_are_flattened_and_give_the_apps_own_values(tmp_path):
     app = build(tmp_path, config={"train.epochs": 3, "train.batch_size": 5, "server.rounds": 9})
 
-    workload = AppWorkload(app, ids=["a"], run_config="train.epochs=4")
+    fleet = Trace([{"id": "a"}])
+    workload = AppWorkload(fleet, Settings(app=app, run_config="train.epochs=4"), plan(fleet), 0)
 
     assert read_project(app).config == {"train.epochs": 3, "train.batch_size": 5, "server.rounds": 9}
-    assert (workload.epochs, workload.batch_size, workload.rounds) == (4, 5, 9)
+    assert (workload.own_values(), workload.rounds) == ({"epochs": 4, "batch-size": 5}, 9)
 
 
 @pytest.mark.parametrize(

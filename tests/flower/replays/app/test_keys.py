@@ -11,9 +11,9 @@ from tracekit import Trace
 from tracekit.errors import ReplayError
 from tracekit.planning.assignments import Assignment
 from tracekit_flower import assignment
-from tracekit_flower.config import read_node_configs
 from tracekit_flower.project import read_project
 from tracekit_flower.replays.app.configs import make_configs, tell_proximal_mu
+from tracekit_flower.replays.settings import Settings
 
 BATCH, PASSES, ROUNDS, FLEET, MU = 71, 72, 73, 2, 0.75
 
@@ -21,11 +21,11 @@ BATCH, PASSES, ROUNDS, FLEET, MU = 71, 72, 73, 2, 0.75
 def changed(folder, config, *, sent=None, node=None, trace=None, kind="train", **sources):
     """What a replay changes in the run config, the node config and a message's records, by name."""
     project, ids = read_project(build(folder, config=config, **{"server": "", "client": "", **sources})), ["a", "b"]
-    configs = make_configs(project, ids, {}, read_node_configs(node, ids), None, None, trace)
+    configs = make_configs(project, ids, Settings(node_config=node), trace or Trace([]), kept=())
     context = replace(configs, rounds=ROUNDS).context(Context(1, 1, {}, RecordDict(), {}), 0, alone=False)
     content = RecordDict({name: ConfigRecord(dict(record)) for name, record in (sent or {}).items()})
     message = Message(content=content, metadata=Metadata(1, "", 0, 1, "", "", 0, 9, kind))
-    configs.assign(Assignment("a", 0, 1, 0, BATCH, PASSES, {}, {}), message, context)
+    configs.assign(Assignment("a", 0, 1, 0, {"batch_size": BATCH, "epochs": PASSES}, {}, {}), message, context)
     tell_proximal_mu(MU, message, context, reads=False)
     pairs = [("", config, context.run_config), ("node:", node or {}, context.node_config)]
     pairs += [(f"{name}:", record, message.content[name]) for name, record in (sent or {}).items()]
