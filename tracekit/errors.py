@@ -98,13 +98,9 @@ def _check_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
                 check_type(f"{name}(): {key}", each, parameter.annotation)
 
 
-def _alternatives(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-
-
 def _fits(value: Any, annotation: Any) -> bool:
-    if len(_alternatives(annotation)) > 1:
-        return any(_fits(value, each) for each in _alternatives(annotation))
+    if get_origin(annotation) in (Union, UnionType):
+        return any(_fits(value, each) for each in get_args(annotation))
     kind, parts = get_origin(annotation) or annotation, get_args(annotation)
     if kind is Any or not isinstance(kind, type):
         return True
@@ -125,7 +121,8 @@ def _fits(value: Any, annotation: Any) -> bool:
 
 def _described(annotation: Any) -> str:
     nouns = []
-    for each in _alternatives(annotation):
+    is_union = get_origin(annotation) in (Union, UnionType)
+    for each in get_args(annotation) if is_union else [annotation]:
         kind, parts = get_origin(each) or each, get_args(each)
         if kind in (Sequence, Iterable) and parts:
             nouns.append(f"a list (each item {_described(parts[0])})")

@@ -107,6 +107,7 @@ def _unnamed(folder: Path) -> BinaryIO | None:
 
 
 def _link(file: BinaryIO, path: Path) -> None:
+    """Make `path` a hard link to `file`, which may have no name yet."""
     if isinstance(file.name, int):
         # Only when it is given a descriptor does Python make the call that follows the link in /proc.
         os.link(f"/proc/self/fd/{file.name}", path, src_dir_fd=file.name)
@@ -134,6 +135,7 @@ def _claim(file: BinaryIO, path: Path) -> bool:
 
 
 def _replace(file: BinaryIO, path: Path) -> None:
+    """Give `file` the name `path`, in place of whatever has it."""
     if isinstance(file.name, str):
         file.close()  # Windows renames no file that is open.
         Path(file.name).replace(path)

@@ -23,7 +23,7 @@ def synth(clients: int = 20, alpha: float = 0.5, samples: int = 50_000, classes:
 
     The classes are equally large. Each in turn is split, by one draw from a Dirichlet distribution, over the clients
     that still hold less than an equal share: the smaller `alpha`, the more skew. A client that this leaves with
-    nothing gets one sample from a large holding.
+    nothing gets one sample from a client with many.
 
     >>> sum(client.volume for client in synth(clients=4, samples=100).clients)
     100
@@ -46,15 +46,16 @@ def synth(clients: int = 20, alpha: float = 0.5, samples: int = 50_000, classes:
         "batch_size": Numbers(generator.choice(BATCH_SIZES, clients)),
         "epochs": Numbers(generator.choice(EPOCHS, clients)),
     }
-    counts = _none_empty(_dealt(generator, clients, alpha, samples, classes).T.tocsr())
+    counts = _fill_empty_clients(_split_classes(generator, clients, alpha, samples, classes).T.tocsr())
     columns |= count_columns(counts, [str(number) for number in range(classes)])
     run = Run(source="synthetic", seed=seed, config={"alpha": float(alpha)})
     return Trace(complete(shape_of(Client), clients, columns), run=run)
 
 
-def _dealt(generator: np.random.Generator, clients: int, alpha: float, samples: int, classes: int) -> csr_array:
-    """The counts, with a row for each class."""
-    held, holders, amounts = np.zeros(clients, np.int64), [], []
+def _split_classes(generator: np.random.Generator, clients: int, alpha: float, samples: int, classes: int) -> csr_array:
+    """How many samples of each class each client gets, with a row for each class."""
+    held = np.zeros(clients, np.int64)
+    holders, amounts = [], []
     for total in samples // classes + (np.arange(classes) < samples % classes):
         wanting = np.flatnonzero(held < samples / clients)
         shares = generator.dirichlet(np.full(len(wanting), alpha))
@@ -67,7 +68,7 @@ def _dealt(generator: np.random.Generator, clients: int, alpha: float, samples: 
     return csr_array((np.concatenate(amounts), np.concatenate(holders), offsets), shape=(classes, clients))
 
 
-def _none_empty(counts: csr_array) -> csr_array:
+def _fill_empty_clients(counts: csr_array) -> csr_array:
     """Move one sample to each empty client, since most apps cannot train on nothing."""
     empty = np.flatnonzero(np.diff(counts.indptr) == 0)
     if not len(empty):

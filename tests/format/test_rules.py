@@ -6,7 +6,7 @@ import pytest
 from tracekit.format import validate
 from tracekit.format.columns import Numbers, Text
 from tracekit.format.encoding import complete, shape_of
-from tracekit.format.places import LISTED
+from tracekit.format.rules import LISTED
 from tracekit.format.trace import Trace
 from tracekit.schema import Client
 

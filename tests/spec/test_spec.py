@@ -13,7 +13,7 @@ from tests.spec.generate import SPEC
 from tracekit.format import fingerprint, from_json, limits, load, save, to_json
 from tracekit.format.encoding import shape_of
 from tracekit.format.findings import FIXES, BrokenRules
-from tracekit.format.places import tables
+from tracekit.format.rules import tables
 from tracekit.schema import Document
 
 EXPECTED = json.loads((SPEC / "conformance/expected.json").read_text())

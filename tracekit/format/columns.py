@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -73,6 +73,7 @@ class Text(Column):
 
     @classmethod
     def of(cls, strings: Sequence[str], known: Mask | None = None) -> "Text":
+        """The column with one of `strings` in each row."""
         names = list(dict.fromkeys(strings))
         if len(names) == len(strings):
             return cls(np.arange(len(names), dtype=np.int32), names, known=known)
@@ -185,3 +186,39 @@ class Choice(Table):
             if column.known is None or column.known[start:stop].any():
                 rows = [old if new is None else new for old, new in zip(rows, column.read(start, stop), strict=True)]
         return rows
+
+
+def offsets_of(lengths: Sequence[int] | Ints | Mask) -> Ints:
+    """Where each row of a ragged column starts, and where the last one ends."""
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def take(column: C, rows: Ints) -> C:
+    """The column of the given rows, in that order."""
+    parts: dict[str, Any] = {"known": None if column.known is None else _pick(column.known, rows)}
+    if isinstance(column, Numbers):
+        parts["values"] = _pick(column.values, rows)
+    elif isinstance(column, Text):
+        parts["codes"] = _pick(column.codes, rows)
+    elif isinstance(column, Table):
+        parts.update(length=len(rows), columns={name: take(inner, rows) for name, inner in column.columns.items()})
+    elif isinstance(column, Ragged):
+        starts = column.offsets[rows]
+        lengths = column.offsets[rows + 1] - starts
+        offsets = offsets_of(lengths)
+        entries = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return with_entries(replace(column, **parts), offsets, entries)
+    return replace(column, **parts)
+
+
+def with_entries(column: C, offsets: Ints, entries: Ints) -> C:
+    """A ragged column that has these offsets into a selection of its entries."""
+    names = ["keys", "values"] if isinstance(column, Maps) else ["items"]
+    parts: dict[str, Any] = {name: take(getattr(column, name), entries) for name in names}
+    parts["offsets"] = offsets
+    return replace(column, **parts)
+
+
+def _pick(array: np.ndarray, rows: Ints) -> np.ndarray:
+    # A blank column is one value seen many times, and should go on taking no memory.
+    return np.broadcast_to(array[:1], len(rows)) if array.strides == (0,) and len(array) else array[rows]

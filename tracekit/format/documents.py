@@ -13,12 +13,23 @@ import pydantic_core
 
 from tracekit.format import limits
 from tracekit.format.columns import Table, expect
-from tracekit.format.content import checked
 from tracekit.format.encoding import encode, shape_of
 from tracekit.format.findings import broken, quote
-from tracekit.format.trace import Trace
-from tracekit.format.versions import is_later
+from tracekit.format.rules import checked
+from tracekit.format.trace import Trace, is_later
 from tracekit.schema import FORMAT_VERSION, Document
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Pause the garbage collector, which would search millions of new dicts for cycles that JSON cannot have."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def to_json(trace: Trace) -> str:
@@ -52,18 +63,6 @@ def json_bytes(trace: Trace) -> bytes:
 def dumps(value: Any) -> bytes:
     """Strict JSON on one line, with NaN and the infinities as strings."""
     return pydantic_core.to_json(value, inf_nan_mode="strings", ensure_ascii=True)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Millions of new dicts make the collector search them over and over, for cycles that JSON cannot have."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def from_json(text: str | bytes) -> Trace:

@@ -1,4 +1,8 @@
-"""The schema seen as columns: each field's kind and range, read off the pydantic models."""
+"""From plain values to columns.
+
+A `Shape` is a field's kind and range, read off the schema's models. `encode` checks values against a shape and builds
+their column, and `blank` and `complete` supply the defaults.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +16,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from tracekit.format import limits
-from tracekit.format.columns import Choice, Column, Ints, Lists, Maps, Mask, Numbers, Table, Text, expect
+from tracekit.format.columns import Choice, Column, Lists, Maps, Mask, Numbers, Table, Text, offsets_of
 from tracekit.format.findings import BrokenRules, Finding, broken, not_a_field, quote
 
 Kind = Literal["flag", "integer", "number", "text", "list", "map", "table", "choice"]
@@ -28,6 +32,12 @@ KIND_NAMES = {
     "table": "a record",
     "choice": "a union",
 }
+DTYPES = {"flag": np.bool_, "integer": np.int64, "number": np.float64}
+NON_FINITE = ("NaN", "Infinity", "-Infinity")
+_TYPES: dict[str, set[type]] = {kind: {cls} for cls, kind in _KINDS.items()}
+_TYPES |= {"number": {int, float}, "table": {dict}}
+_MOST_FINDINGS = 20
+Where = Callable[[int], str]
 
 
 @dataclass(frozen=True)
@@ -49,27 +59,6 @@ class Shape:
 def shape_of(model: type[BaseModel]) -> Shape:
     """The table that holds rows of `model`."""
     return Shape("table", {name: _field(info) for name, info in model.model_fields.items()}, default={})
-
-
-def kind_of(cls: type) -> Kind | None:
-    """The kind of column that holds plain values of this class."""
-    return _KINDS.get(cls)
-
-
-def shape_of_values(values: Sequence[Any], depth: int = 0) -> Shape:
-    """A shape that holds any JSON values, for the fields of a later version."""
-    limits.require("a field of a later version", depth, limits.DEPTH, "levels")
-    types = set(map(type, values))
-    options: dict[str, Shape] = {kind: Shape(kind, nullable=True) for cls, kind in _KINDS.items() if cls in types}
-    for cls, kind, member in ((list, "list", "items"), (dict, "map", "values")):
-        if kind in options:
-            inner = chain.from_iterable(
-                row.values() if isinstance(row, dict) else row for row in values if type(row) is cls
-            )
-            options[kind] = replace(options[kind], members={member: shape_of_values(list(inner), depth + 1)})
-    if len(options) > 1:
-        return Shape("choice", options, nullable=True)
-    return next(iter(options.values()), Shape("number", nullable=True))
 
 
 def _field(info: FieldInfo) -> Shape:
@@ -106,19 +95,20 @@ def _annotation(annotation: Any) -> Shape:
     return Shape(_SCALARS[annotation]) if annotation in _SCALARS else shape_of(annotation)
 
 
-DTYPES = {"flag": np.bool_, "integer": np.int64, "number": np.float64}
-NON_FINITE = ("NaN", "Infinity", "-Infinity")
-_TYPES: dict[str, set[type]] = {
-    "flag": {bool},
-    "integer": {int},
-    "number": {int, float},
-    "text": {str},
-    "list": {list},
-    "map": {dict},
-    "table": {dict},
-}
-_MOST_FINDINGS = 20
-Where = Callable[[int], str]
+def shape_of_values(values: Sequence[Any], depth: int = 0) -> Shape:
+    """A shape that holds any JSON values, for the fields of a later version."""
+    limits.require("a field of a later version", depth, limits.DEPTH, "levels")
+    types = set(map(type, values))
+    options: dict[str, Shape] = {kind: Shape(kind, nullable=True) for cls, kind in _KINDS.items() if cls in types}
+    if list in types:
+        items = [item for row in values if type(row) is list for item in row]
+        options["list"] = Shape("list", {"items": shape_of_values(items, depth + 1)}, nullable=True)
+    if dict in types:
+        items = [item for row in values if type(row) is dict for item in row.values()]
+        options["map"] = Shape("map", {"values": shape_of_values(items, depth + 1)}, nullable=True)
+    if len(options) > 1:
+        return Shape("choice", options, nullable=True)
+    return next(iter(options.values()), Shape("number", nullable=True))
 
 
 def encode(shape: Shape, values: Sequence[Any], where: Where = "row {}".format, later: bool = False) -> Column:
@@ -128,8 +118,9 @@ def encode(shape: Shape, values: Sequence[Any], where: Where = "row {}".format, 
     version of the format.
     """
     kinds = list(shape.members) if shape.kind == "choice" else [shape.kind]
-    fitting = {NoneType} if shape.nullable else set[type]()
-    fitting.update(*(_TYPES[kind] for kind in kinds))
+    fitting = {cls for kind in kinds for cls in _TYPES[kind]}
+    if shape.nullable:
+        fitting.add(NoneType)
     types = set(map(type, values))
     if not types <= fitting:
         values = _all_converted(values, kinds, fitting, where)
@@ -150,7 +141,8 @@ def encode(shape: Shape, values: Sequence[Any], where: Where = "row {}".format, 
 
 
 def _all_converted(values: Sequence[Any], kinds: Sequence[str], fitting: set[type], where: Where) -> list[Any]:
-    converted, findings = list(values), list[Finding]()
+    converted = list(values)
+    findings: list[Finding] = []
     for row, value in enumerate(values):
         if type(value) not in fitting and len(findings) < _MOST_FINDINGS:
             try:
@@ -163,8 +155,11 @@ def _all_converted(values: Sequence[Any], kinds: Sequence[str], fitting: set[typ
 
 
 def _converted(value: Any, kinds: Sequence[str], fitting: set[type], where: Where, row: int) -> Any:
-    """Another spelling of a value, where only one thing can be meant."""
-    value = value.item() if isinstance(value, np.generic) else list(value) if isinstance(value, tuple) else value
+    """`value` as one of the `fitting` types, where only one thing can be meant."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    elif isinstance(value, tuple):
+        value = list(value)
     if type(value) in fitting:
         return value
     if "number" in kinds and value in NON_FINITE:
@@ -199,10 +194,9 @@ def _table(shape: Shape, rows: Sequence[dict[str, Any]], where: Where, later: bo
         findings.append(Finding("known-fields", _inside(where, name)(row), not_a_field(name, shape.members)))
     for name, member in shape.members.items():
         if name in present or member.required:
+            values = [row.get(name, member.default) for row in rows]
             try:
-                columns[name] = encode(
-                    member, [row.get(name, member.default) for row in rows], _inside(where, name), later
-                )
+                columns[name] = encode(member, values, _inside(where, name), later)
             except BrokenRules as error:
                 findings += error.findings
     if findings:
@@ -215,11 +209,13 @@ def _table(shape: Shape, rows: Sequence[dict[str, Any]], where: Where, later: bo
 
 
 def _inside(where: Where, name: str) -> Where:
-    return lambda row: f"{where(row)}.{name if name.isidentifier() and len(name) < 60 else quote(name)}".lstrip(".")
+    shown = name if name.isidentifier() and len(name) < 60 else quote(name)
+    return lambda row: f"{where(row)}.{shown}".lstrip(".")
 
 
 def _options(shape: Shape, values: Sequence[Any], where: Where) -> dict[str, Column]:
-    kinds = {cls: kind if (kind := kind_of(cls)) in shape.members else "number" for cls in set(map(type, values))}
+    """A choice's column for each type. Whole numbers count as numbers where it has no column for them."""
+    kinds = {cls: _KINDS[cls] if _KINDS.get(cls) in shape.members else "number" for cls in set(map(type, values))}
     return {
         name: encode(member, [value if kinds[type(value)] == name else None for value in values], where)
         if name in kinds.values()
@@ -240,11 +236,6 @@ def _ragged(shape: Shape, values: Sequence[Any], known: Mask | None, where: Wher
         return Lists(offsets, encode(shape.members["items"], entries, within, later), known=known)
     mapped = list(chain.from_iterable(map(dict.values, rows)))
     return Maps(offsets, Text.of(entries), encode(shape.members["values"], mapped, within, later), known=known)
-
-
-def offsets_of(lengths: Sequence[int] | Ints | Mask) -> Ints:
-    """Where each row of a ragged column starts, and where the last one ends."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
 
 
 def blank(shape: Shape, length: int) -> Column:
@@ -276,7 +267,39 @@ def complete(shape: Shape, length: int, columns: Mapping[str, Column]) -> Table:
     return Table(length, {**fields, **columns})
 
 
-def table_of(model: type[BaseModel], rows: Sequence[BaseModel | Mapping[str, Any]]) -> Table:
-    """The table of `rows`, which are instances of `model` or dicts that are checked against it."""
-    values = [model.model_validate(row).model_dump() for row in rows]
-    return expect(encode(shape_of(model), values, lambda row: f"{model.__name__}[{row}]"), Table)
+def join(shape: Shape, columns: Sequence[Column]) -> Column:
+    """The rows of all the columns, one column after the other."""
+    parts: list[Any] = [column for column in columns if len(column)]
+    if len(parts) < 2:
+        return parts[0] if parts else columns[0]
+    length = sum(map(len, parts))
+    known = None
+    if any(part.known is not None for part in parts):
+        known = np.concatenate([part.mask for part in parts])
+        if not known.any():
+            return blank(shape, length)
+    if shape.kind == "text":
+        names = Text.of(list(chain.from_iterable(part.names for part in parts)))
+        starts = offsets_of([len(part.names) for part in parts])
+        codes = [names.codes[start:][part.codes] for start, part in zip(starts, parts, strict=False)]
+        return Text(np.concatenate(codes), names.names, known=known)
+    if shape.kind in ("table", "choice"):
+        fields = dict.fromkeys(chain.from_iterable(part.columns for part in parts))
+        joined = {name: _join_field(shape, name, parts) for name in fields}
+        return (Table if shape.kind == "table" else Choice)(length, joined, known=known)
+    if shape.kind not in ("list", "map"):
+        return Numbers(np.concatenate([part.values for part in parts]), known=known)
+    offsets = offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))
+    if shape.kind == "list":
+        return Lists(offsets, join(shape.members["items"], [part.items for part in parts]), known=known)
+    keys: Any = join(Shape("text"), [part.keys for part in parts])
+    return Maps(offsets, keys, join(shape.members["values"], [part.values for part in parts]), known=known)
+
+
+def _join_field(shape: Shape, name: str, tables: Sequence[Table]) -> Column:
+    if name in shape.members:
+        return join(shape.members[name], [table.columns[name] for table in tables])
+    # A later version's field may look different in each part, so its shape is found again from all of its values.
+    parts = (table.columns[name].read() if name in table.columns else [None] * len(table) for table in tables)
+    values = list(chain.from_iterable(parts))
+    return encode(shape_of_values(values), values)

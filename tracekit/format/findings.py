@@ -47,7 +47,6 @@ FIXES = {
     "distinct-labels": "Correct it, or leave it unknown.",
     "min-count": "Leave out the labels that have fewer samples, or correct `min_count`.",
 }
-
 _short = reprlib.Repr()
 _short.maxstring, _short.maxlevel, _short.maxlist, _short.maxdict = 60, 1, 3, 2
 quote = _short.repr
@@ -79,7 +78,8 @@ class BrokenRules(InvalidTraceError):
 
     def __str__(self) -> str:
         more = sum(finding.count for finding in self.findings) - 1
-        return f"{self.subject}: {self.findings[0]}" + (f" And {counted(more, 'more finding')}." if more else "")
+        first = f"{self.subject}: {self.findings[0]}"
+        return f"{first} And {counted(more, 'more finding')}." if more else first
 
 
 def broken(rule: str, place: str, problem: str) -> BrokenRules:

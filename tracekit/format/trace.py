@@ -1,10 +1,11 @@
 """A trace in memory: columns underneath, with the schema's models as a view of single rows."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +13,15 @@ from pydantic import BaseModel, ValidationError
 
 from tracekit.errors import TracekitError, public
 from tracekit.format.columns import Choice, Column, Table, expect
-from tracekit.format.encoding import table_of
+from tracekit.format.encoding import encode, shape_of
+from tracekit.format.findings import broken, quote
 from tracekit.schema import FORMAT_VERSION, Client, Round, Run
 
 M = TypeVar("M", bound=BaseModel)
 _BLOCK = 256
 
 
-class Rows(Sequence[M], Generic[M]):
+class Rows(Sequence[M]):
     """A table's rows as models, each built when it is asked for."""
 
     def __init__(self, model: type[M], table: Table) -> None:
@@ -78,7 +80,7 @@ class Trace:
         self.run_table = _table(Run, run if isinstance(run, Table) else [run or {}])
         self.client_table = _table(Client, clients)
         self.round_table = _table(Round, rounds)
-        self.found_valid = False  # Set by the checks, so that a trace which is handed on is checked only once.
+        self.found_valid = False  # Set by `rules.checked`, so that a trace that is handed on is checked once.
         self.clients = Rows(Client, self.client_table)
         self.rounds = Rows(Round, self.round_table)
 
@@ -99,9 +101,10 @@ class Trace:
     @cached_property
     def curves(self) -> dict[str, Curve]:
         """Every scalar round metric, under names such as `central.accuracy`."""
-        curves, numbers, groups = {}, self.round_table.numbers("round").values, self.round_table.table("metrics")
+        curves = {}
+        numbers = self.round_table.numbers("round").values
         for group in ("central", "train", "evaluate"):
-            metrics = groups.maps(group)
+            metrics = self.round_table.table("metrics").maps(group)
             scalars, rounds = expect(metrics.values, Choice).numbers("number"), numbers[metrics.owners]
             entries = np.flatnonzero(scalars.mask)
             entries = entries[np.argsort(metrics.keys.codes[entries], kind="stable")]
@@ -135,7 +138,7 @@ def _table(model: type[BaseModel], rows: Table | Sequence[BaseModel | Mapping[st
     if isinstance(rows, Table):
         return rows
     try:
-        return table_of(model, rows)
+        values = [model.model_validate(row).model_dump() for row in rows]
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join([model.__name__, *map(str, first["loc"])])
@@ -144,3 +147,15 @@ def _table(model: type[BaseModel], rows: Table | Sequence[BaseModel | Mapping[st
         raise TracekitError(
             f"{field}: {problem} (given {given}). See help(tracekit.schema.{model.__name__})."
         ) from None
+    return expect(encode(shape_of(model), values, lambda row: f"{model.__name__}[{row}]"), Table)
+
+
+def is_later(version: object) -> bool:
+    """Whether `version` is a later minor version of the format, which may add fields. Other major ones are refused."""
+    major, minor = map(int, FORMAT_VERSION.split("."))
+    match = re.fullmatch(r"([0-9]{1,6})\.([0-9]{1,6})", version) if isinstance(version, str) else None
+    if not match or int(match[1]) < major:
+        raise broken("version", "format_version", f"is {quote(version)}, which is not a version of the format")
+    if int(match[1]) > major:
+        raise broken("newer-major", "format_version", f"is {version}, and this tracekit reads only {major}.x")
+    return int(match[2]) > minor

@@ -1,20 +1,19 @@
-"""Loading and saving whole traces."""
+"""Trace files: loading, validating, saving, moving and removing them, each with its journal."""
 
 import logging
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, output_path, write_atomically, write_numbered
 from tracekit.format import hdf5, journal
-from tracekit.format.content import checked
-from tracekit.format.findings import concerning
-from tracekit.format.merging import take_in
-from tracekit.format.packing import Tree, pack
+from tracekit.format.findings import BrokenRules, Finding, concerning
+from tracekit.format.layout import Tree, pack, unpack
+from tracekit.format.rules import checked
 from tracekit.format.trace import Trace
-from tracekit.format.unpacking import unpack
 
 
 @public
@@ -32,15 +31,17 @@ def _read(path: Path) -> Trace:
     while True:
         with _opened(path) as file:
             trace, attributes = hdf5.read_trace(file)
-            if not (pointer := journal.pointer(attributes)):
+            pointer = journal.pointer(attributes)
+            if not pointer:
                 return trace
-            if lines := journal.open_journal(path, pointer[0]):
+            token, offset = pointer
+            if lines := journal.open_journal(path, token):
                 with lines:
-                    return take_in(trace, list(journal.read_entries(lines, pointer[1], trace.format_version)))
+                    return journal.apply_entries(trace, list(journal.read_entries(lines, offset, trace.format_version)))
             # A writer drops its journal only after it has replaced the file that was just read.
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 note = "%s is from an unfinished run, and may lack its last rounds: keep the file %s beside it."
-                logging.getLogger("tracekit").warning(note, path, f"*.{pointer[0]}.journal")
+                logging.getLogger("tracekit").warning(note, path, f"*.{token}.journal")
                 return trace
 
 
@@ -59,11 +60,24 @@ def as_trace(trace: Trace | PathLike) -> Trace:
     return trace if trace.found_valid else checked(trace)
 
 
-def storable(trace: Trace) -> Tree:
-    """The layout of `trace`, unless a reader would refuse it."""
-    tree = pack(checked(trace))
-    unpack(tree, trace.format_version)
-    return tree
+@public
+def validate(trace: Trace | PathLike) -> list[Finding]:
+    """Every rule that a trace, or the file at a path, breaks. The list is empty if it is valid.
+
+    Values are judged once the file's structure is sound. Past 100 findings for one rule and field, one more
+    finding counts the rest.
+
+    >>> [finding.rule for finding in validate(Trace([{"id": "a", "volume": 3, "label_counts": {"cat": 2}}]))]
+    ['label-sum']
+    """
+    try:
+        if isinstance(trace, Trace):
+            _storable(trace)
+        else:
+            load(trace)
+    except BrokenRules as error:
+        return error.findings
+    return []
 
 
 @public
@@ -75,31 +89,41 @@ def save(trace: Trace, path: PathLike, force: bool = False, *, numbered: bool = 
     """
     path = Path(path).expanduser() if numbered else output_path(path, "trace.h5", force=force)
     with concerning(f"{path} was not written, as the trace is not valid"):
-        content = hdf5.image(storable(trace), trace.format_version)
+        content = hdf5.image(_storable(trace), trace.format_version)
     if numbered:
         return write_numbered(path, content)
-    old_journal = journal_of(path)
-    write_atomically(path, content, replace=force)
-    if old_journal:
-        old_journal.unlink(missing_ok=True)
+    with _dropping_journal(path):
+        write_atomically(path, content, replace=force)
     return path
+
+
+def _storable(trace: Trace) -> Tree:
+    """The layout of `trace`, unless a reader would refuse it."""
+    tree = pack(checked(trace))
+    unpack(tree, trace.format_version)
+    return tree
 
 
 def move(source: Path, target: Path) -> None:
     """Put the finished trace at `source` in the place of `target`, in the same folder. It needs no room on the disk."""
-    old_journal = journal_of(target)
-    source.replace(target)
-    if old_journal:
-        old_journal.unlink(missing_ok=True)
+    with _dropping_journal(target):
+        source.replace(target)
 
 
 def remove(path: PathLike) -> None:
     """Delete the file at `path` if there is one, and its journal."""
     path = Path(path).expanduser()
-    old_journal = journal_of(path)
-    path.unlink(missing_ok=True)
-    if old_journal:
-        old_journal.unlink(missing_ok=True)
+    with _dropping_journal(path):
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _dropping_journal(path: Path) -> Iterator[None]:
+    """Delete the journal of the trace at `path`, once the block has replaced or deleted that trace."""
+    old = journal_of(path)
+    yield
+    if old:
+        old.unlink(missing_ok=True)
 
 
 def journal_of(path: Path) -> Path | None:

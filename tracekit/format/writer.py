@@ -9,13 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tracekit.errors import TracekitError
 from tracekit.files import PathLike, write_atomically, write_numbered
 from tracekit.format import hdf5, journal, limits
-from tracekit.format.content import checked
+from tracekit.format.columns import take
 from tracekit.format.findings import broken, concerning, quote
-from tracekit.format.merging import listed_first, take_in
-from tracekit.format.packing import pack
+from tracekit.format.layout import pack
+from tracekit.format.rules import checked
 from tracekit.format.trace import Trace
 from tracekit.format.traces import journal_of
 from tracekit.schema import Change, Client, Record, Round, Run
@@ -42,7 +44,8 @@ class Writer:
         self._wanted = Path(path).expanduser().absolute()
         self._listed: set[str] = set()
         self._last_change: dict[str, int] = {}
-        self._run, self._rounds, self._turns = run, 0, 0
+        self._run = run
+        self._rounds = self._turns = 0
         self._begin(checked(Trace([], run=run)))
 
     def append(
@@ -76,8 +79,10 @@ class Writer:
             file.write(line)
             file.flush()
             os.fsync(file.fileno())
-        self._size, self._run = self._size + len(line), run
-        self._rounds, self._turns = self._rounds + 1, self._turns + len(round.clients)
+        self._run = run
+        self._size += len(line)
+        self._rounds += 1
+        self._turns += len(round.clients)
         self._listed.update(client["id"] for client in entry["clients"] + entry["continued"])
         self._listed.difference_update(dropped)
         self._last_change |= _last_changes(clients) | {id: change.round for id, change in changes.items()}
@@ -90,7 +95,7 @@ class Writer:
             return
         with concerning(f"{self.path} cannot be finished"):
             trace = self._current(self._entry([], clients, run, {}, dropped))
-        content = hdf5.image(pack(listed_first(trace, [client.id for client in clients])), trace.format_version)
+        content = hdf5.image(pack(_listed_first(trace, [client.id for client in clients])), trace.format_version)
         if self._is_ours():
             write_atomically(self.path, content)
         else:
@@ -108,9 +113,11 @@ class Writer:
         dropped: Sequence[str],
     ) -> dict[str, Any]:
         """The journal's entry, once it is certain that the trace stays valid with it."""
-        whole, last_change = {client.id: _plain(client) for client in clients}, _last_changes(clients)
+        whole = {client.id: _plain(client) for client in clients}
+        last_change = _last_changes(clients)
         for id, change in changes.items():
-            if change.round < (last := last_change.get(id, self._last_change.get(id, 0))):
+            last = last_change.get(id, self._last_change.get(id, 0))
+            if change.round < last:
                 raise broken("rising-changes", f"the change of client {quote(id)}", f"comes after round {last}")
         named = {row.id: {"id": row.id} for each in rounds for row in each.clients}
         continued = {id: {"id": id, "changes": [_plain(change)]} for id, change in changes.items()}
@@ -133,7 +140,7 @@ class Writer:
         with open(self._journal.fileno(), "rb", closefd=False) as lines:
             self._journal.truncate(self._size)
             blocks = list(journal.read_entries(lines, self._held, self._trace.format_version))
-        return take_in(self._trace, [*blocks, journal.entry_table(list(entries))])
+        return journal.apply_entries(self._trace, [*blocks, journal.entry_table(list(entries))])
 
     def _snapshot(self) -> None:
         started = time.monotonic()
@@ -165,6 +172,7 @@ class Writer:
         _sync_folder(self.path)
 
     def _is_ours(self) -> bool:
+        """Whether the file at `path` is still the one that this writer put there."""
         stamp = _stamp(self.path)
         if stamp != self._stamp and journal_of(self.path) == self._journal_path:
             self._stamp = stamp
@@ -177,6 +185,13 @@ class Writer:
         old_journal.close()
         old_path.unlink(missing_ok=True)
         logging.getLogger("tracekit").warning("%s was changed during the run. The trace is now %s.", old, self.path)
+
+
+def _listed_first(trace: Trace, ids: Sequence[str]) -> Trace:
+    """`trace` with the clients `ids` at the head of its list, in that order."""
+    ranks = trace.client_table.text("id").positions_in(ids)
+    clients = take(trace.client_table, np.argsort(np.where(ranks < 0, len(ids), ranks), kind="stable"))
+    return Trace(clients, trace.round_table, trace.run_table, trace.format_version, trace.later)
 
 
 def _plain(record: Record) -> dict[str, Any]:
