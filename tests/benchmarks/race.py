@@ -25,7 +25,7 @@ from tracekit import plan, save, synth
 from tracekit.planning.assignments import SamplePool
 from tracekit_flower.engines import usable_cores
 from tracekit_torch import Setup, initial_weights, load_data
-from tracekit_torch.workload.data.cache import cache_folder
+from tracekit_torch.workload.sources import cache_folder
 
 ROOT = Path(__file__).parents[2]
 SEED = 1

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tracekit_torch import Job, initial_weights, load_data
-from tracekit_torch.workload.batches import batches
+from tracekit_torch.workload.jobs import batches
 
 
 class Cnn(nn.Module):

@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from tests.torch.reference import odd_jobs, plain_training
 from tracekit.errors import TracekitError
 from tracekit_torch import MODELS, Job, Setup, check_device, default_device, initial_weights, load_data, train
-from tracekit_torch.workload import cohorts
-from tracekit_torch.workload.cohorts import train_together
-from tracekit_torch.workload.data.loading import DEBIAN_FASHION
+from tracekit_torch.workload import gpu
+from tracekit_torch.workload.gpu import train_together
+from tracekit_torch.workload.sources import DEBIAN_FASHION
 
 THREE_CLASSES = (("a", 0, 0), ("b", 0, 0), ("c", 0, 0))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -78,7 +78,7 @@ def test_ties_in_pooling_a_black_background_are_broken_as_in_pytorch():
 
 
 def test_more_clients_than_one_cohort_holds_come_back_in_order(monkeypatch):
-    monkeypatch.setattr(cohorts, "_MOST_CLIENTS", 2)
+    monkeypatch.setattr(gpu, "_MOST_CLIENTS", 2)
     setup = Setup("synthetic", "mlp")
     assert_plain(setup, odd_jobs(setup), train_together(setup, odd_jobs(setup)))
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from tracekit_torch.workload.cuda import exclusive_fp32
-from tracekit_torch.workload.jobs import Array, Setup
-from tracekit_torch.workload.modules import build_module, tensors
+from tracekit_torch.workload.jobs import Setup
+from tracekit_torch.workload.modules import build_module, exclusive_fp32, tensors
+from tracekit_torch.workload.samples import Array
 
 
 def sample_gradients(setup: Setup, weights: Mapping[str, Array]) -> Callable[[Array], Array]:

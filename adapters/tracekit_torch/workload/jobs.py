@@ -1,23 +1,31 @@
-"""What goes into training and evaluation, and what comes out."""
+"""What goes into training and what comes out, with the batches and the update rule that every trainer follows."""
 
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
+from tracekit.seeds import derive_seed
+from tracekit_torch.workload.samples import SIDE, Array
 
-Array = NDArray[Any]
 Weights = dict[str, Array]
 MODELS = ("cnn", "mlp")
 DATA_NAMES = ("cifar10", "cifar100", "fashion-mnist", "mnist", "synthetic")
+
+MARGIN = 4
+"""Pixels of reflected border, within which a picture is cropped back to its size."""
+REFLECTED = np.pad(np.arange(SIDE), MARGIN, "reflect")
+"""For each row or column of a picture with its border, the picture's own."""
+_SPANS = np.lib.stride_tricks.sliding_window_view(REFLECTED, SIDE)
+CROPS = np.stack([_SPANS, _SPANS[:, ::-1]], axis=1)
+"""The rows or columns of a crop, by its first edge and whether it is flipped."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,50 @@ class Job:
         object.__setattr__(self, "indices", np.asarray(self.indices, np.int64))
 
 
+def batches(job: Job, augmented: bool) -> Iterator[tuple[Array, Array | None]]:
+    """Each step's positions in `job.indices`, and for each of them the crop's (top, left, flipped) if `augmented`.
+
+    Every epoch is shuffled anew and ends in a smaller batch if samples are left, as with a default DataLoader.
+    """
+    random = np.random.default_rng(derive_seed(job.seed, "batches"))
+    volume, size = len(job.indices), job.batch_size
+    for _ in range(job.epochs):
+        order = random.permutation(volume)
+        crops = random.integers((2 * MARGIN + 1, 2 * MARGIN + 1, 2), size=(volume, 3)) if augmented else None
+        for start in range(0, volume, size):
+            yield order[start : start + size], None if crops is None else crops[start : start + size]
+
+
+def count_steps(job: Job) -> int:
+    return job.epochs * -(-len(job.indices) // job.batch_size)
+
+
+@dataclass
+class Sgd:
+    """`torch.optim.SGD` with momentum, on the loss plus FedProx's mu/2 |w - sent|^2.
+
+    It works in place on one client's flat numpy arrays, or on tensors with a row for each client.
+    """
+
+    weights: Any
+    sent: Any
+    velocity: Any
+    learning_rate: Any
+    momentum: Any
+    proximal_mu: Any | None
+    steps: Any = 0
+    """How many were taken. A tensor here goes on counting inside a CUDA graph."""
+
+    def step(self, gradient: Any) -> None:
+        """Update the weights. `gradient` may be changed."""
+        if self.proximal_mu is not None:
+            gradient += self.proximal_mu * (self.weights - self.sent)
+        self.velocity *= self.momentum
+        self.velocity += gradient
+        self.weights -= self.learning_rate * self.velocity
+        self.steps += 1
+
+
 class Tally(NamedTuple):
     """What one client's training consumed, counted where its batches met the loss and the optimizer."""
 
@@ -89,8 +141,8 @@ class Tally(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    """What training came to. Its values are counted, so they differ from the job's if the trainer did not obey."""
+class JobOutcome:
+    """A job's result. Its values are counted, so they differ from the job's if the trainer did not obey."""
 
     weights: Weights
     loss: float
@@ -105,8 +157,8 @@ class Outcome:
     """Samples of each class in one epoch: those of its batches or, with no batch, those that the client holds."""
 
     @classmethod
-    def of(cls, job: Job, weights: Weights, seconds: float, tally: Tally, held: Array) -> "Outcome":
-        """`held` has the class of each of the job's samples."""
+    def of(cls, job: Job, weights: Weights, seconds: float, tally: Tally, held: Array) -> "JobOutcome":
+        """The outcome that `tally` shows. `held` has the class of each of the job's samples."""
         consumed = int(tally.classes.sum())
         if not consumed:
             counts = np.bincount(held, minlength=len(tally.classes))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tracekit.seeds import derive_seed
-from tracekit_torch.workload.data.loading import load_data
+from tracekit_torch.workload.data import load_data
 from tracekit_torch.workload.jobs import Setup, Weights
 
 

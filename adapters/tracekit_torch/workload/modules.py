@@ -1,16 +1,20 @@
-"""The two models as plain PyTorch modules. They define what the fast kernels must compute."""
+"""The two models as plain PyTorch modules. They define what the CPU's kernels must compute."""
 
+import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tracekit_torch.workload.cuda import exclusive_fp32
-from tracekit_torch.workload.data.loading import load_data
-from tracekit_torch.workload.jobs import Array, Setup
+from tracekit_torch.workload.data import load_data
+from tracekit_torch.workload.jobs import Setup
 from tracekit_torch.workload.models import layer_shapes
+from tracekit_torch.workload.samples import Array
+
+_lock = threading.Lock()
 
 
 def build_module(setup: Setup, weights: Mapping[str, Array]) -> nn.Module:
@@ -54,3 +58,18 @@ def score_with_module(setup: Setup, weights: Mapping[str, Array], indices: Array
             losses = nn.functional.cross_entropy(logits, targets, reduction="none")
             scores.append(torch.stack([(logits.argmax(1) == targets).float(), losses, targets.float()]))
         return torch.hstack(scores).cpu().numpy()
+
+
+@contextmanager
+def exclusive_fp32() -> Iterator[None]:
+    """Switch off TF32, which keeps ten bits of a number and would set a GPU's weights apart from a CPU's.
+
+    The switches hold for the whole process, and a capture allows no other work, so threads take turns.
+    """
+    with _lock, torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)

@@ -13,7 +13,7 @@ from itertools import combinations
 import numpy as np
 from scipy.sparse import csr_array
 
-from tracekit_torch.workload.jobs import Array
+from tracekit_torch.workload.samples import Array
 
 _CHUNK = 128
 _DRAWS = 20_000
@@ -21,6 +21,8 @@ _DRAWS = 20_000
 
 @dataclass(frozen=True)
 class Variances:
+    """The two variances, and what lies behind their ratio."""
+
     clients: int
     """K: the clients that hold samples."""
     samples: int
@@ -41,22 +43,25 @@ class Variances:
     """What picking only `picked` clients at random adds: their weighted mean's squared error."""
 
 
-def variances(gradients: Callable[[Array], Array], holdings: Sequence[Array], picked: int, seed: int = 0) -> Variances:
-    """`holdings` are each client's sample indices, and `gradients` gives a row for each of some indices."""
-    holdings = [indices for indices in holdings if len(indices)]
-    sizes = np.array([len(indices) for indices in holdings])
+def variances(
+    gradients: Callable[[Array], Array], partitions: Sequence[Array], picked: int, seed: int = 0
+) -> Variances:
+    """Compare the variances, given each client's sample indices and a function from indices to their gradients."""
+    partitions = [indices for indices in partitions if len(indices)]
+    sizes = np.array([len(indices) for indices in partitions])
     total, within = int(sizes.sum()), 0.0
-    means = np.empty((len(holdings), gradients(holdings[0][:1]).shape[1]), np.float32)
-    for client, indices in enumerate(holdings):
+    means = np.empty((len(partitions), gradients(partitions[0][:1]).shape[1]), np.float32)
+    for client, indices in enumerate(partitions):
         mean = np.zeros(means.shape[1])
         for start in range(0, len(indices), _CHUNK):
             rows = gradients(indices[start : start + _CHUNK])
             mean += rows.sum(0) / len(indices)
             within += _squares(rows).sum()
-        means[client], within = mean, within - len(indices) * float(mean @ mean)
+        means[client] = mean
+        within -= len(indices) * float(mean @ mean)
 
-    owners = np.repeat(np.arange(len(holdings)), sizes)
-    held = csr_array((np.ones(total, np.float32), (np.concatenate(holdings), owners)))
+    owners = np.repeat(np.arange(len(partitions)), sizes)
+    held = csr_array((np.ones(total, np.float32), (np.concatenate(partitions), owners)))
     shared, crossed = np.flatnonzero(held.sum(1) > 1), 0.0
     lengths = _squares(means)
     for start in range(0, len(shared), _CHUNK):
@@ -67,12 +72,12 @@ def variances(gradients: Callable[[Array], Array], holdings: Sequence[Array], pi
 
     means -= (sizes / total).astype(np.float32) @ means
     products = (means @ means.T).astype(np.float64)
-    between, picked = float(sizes @ products.diagonal()), min(picked, len(holdings))
+    between, picked = float(sizes @ products.diagonal()), min(picked, len(partitions))
     return Variances(
-        clients=len(holdings),
+        clients=len(partitions),
         samples=total,
         shared_samples=len(shared),
-        bound=max(len(holdings), int(held.sum(1).max())),
+        bound=max(len(partitions), int(held.sum(1).max())),
         picked=picked,
         centralized=max(within + between, 0) / total**2,
         federated=max(within + crossed, 0) / total**2,
@@ -86,7 +91,7 @@ def _squares(rows: Array) -> Array:
 
 
 def _picking_error(products: Array, sizes: Array, picked: int, seed: int) -> float:
-    """The mean over all picks or, where they are too many, over random ones. The weights leave it no closed form."""
+    """The squared error, averaged over all picks or else over random ones. The weights leave it no closed form."""
     clients = len(sizes)
     if picked in (0, clients):
         return 0.0

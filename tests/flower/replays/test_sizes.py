@@ -12,7 +12,7 @@ from tracekit.planning.assignments import SamplePool
 from tracekit_flower import replay
 from tracekit_flower.replays import grids
 from tracekit_torch import Job, Setup, initial_weights, load_data, train
-from tracekit_torch.workload import cohorts
+from tracekit_torch.workload import gpu
 
 TRACE = fleet(["north", "south", "007"])
 
@@ -84,8 +84,8 @@ def test_memory_does_not_grow_with_the_epochs():
 def test_a_long_timetable_is_made_in_parts_and_trains_the_same(monkeypatch):
     setup = Setup("synthetic", "mlp")
     jobs = [Job(initial_weights(setup, 0), np.arange(volume), 4, 2, 0) for volume in (30, 13)]
-    whole = cohorts.train_together(setup, jobs)
-    monkeypatch.setattr(cohorts, "_MOST_SAMPLES_A_TIMETABLE", 24)
-    for one, other in zip(whole, cohorts.train_together(setup, jobs), strict=True):
+    whole = gpu.train_together(setup, jobs)
+    monkeypatch.setattr(gpu, "_MOST_SAMPLES_A_TIMETABLE", 24)
+    for one, other in zip(whole, gpu.train_together(setup, jobs), strict=True):
         assert one.steps == other.steps
         assert all((one.weights[name] == other.weights[name]).all() for name in one.weights)

@@ -13,11 +13,10 @@ from tracekit.errors import ReplayError
 from tracekit_flower import replay
 from tracekit_flower.engines.mailbox import Mailbox
 from tracekit_flower.replays import builtin, server
-from tracekit_torch.workload import cohorts, evaluation, training
-from tracekit_torch.workload.batches import batches
-from tracekit_torch.workload.data.splits import Split
-from tracekit_torch.workload.kernels.network import Network
-from tracekit_torch.workload.optimizer import Sgd
+from tracekit_torch.workload import gpu, training
+from tracekit_torch.workload.cpu import Network
+from tracekit_torch.workload.jobs import Sgd, batches
+from tracekit_torch.workload.samples import Split
 
 TURNS = [{"id": own["id"], "seconds": 2.0, "round_trip_seconds": 3.0} for own in CLIENTS]
 TIMED = Trace(CLIENTS, [{"round": number, "seconds": 3.5, "clients": TURNS} for number in (1, 2)])
@@ -26,15 +25,15 @@ TIMED = Trace(CLIENTS, [{"round": number, "seconds": 3.5, "clients": TURNS} for 
 @pytest.fixture(params=["kernels", "batched"])
 def break_loop(request, monkeypatch):
     """Makes one of the two trainers go through the batches of another job than the one that it was given."""
-    module = training if request.param == "kernels" else cohorts
-    if module is cohorts:
-        monkeypatch.setattr(builtin, "train", cohorts.train_together)
+    module = training if request.param == "kernels" else gpu
+    if module is gpu:
+        monkeypatch.setattr(builtin, "train", gpu.train_together)
 
     def change(altered):
         monkeypatch.setattr(module, "batches", lambda job, augmented: batches(altered(job), augmented))
-        count = cohorts.count_steps
-        monkeypatch.setattr(cohorts, "count_steps", lambda job: count(altered(job)))
-        monkeypatch.setattr(cohorts, "_widest", lambda jobs: 64)
+        count = gpu.count_steps
+        monkeypatch.setattr(gpu, "count_steps", lambda job: count(altered(job)))
+        monkeypatch.setattr(gpu, "_widest", lambda jobs: 64)
 
     return change
 
@@ -95,8 +94,8 @@ def test_batches_that_shrink_after_the_first_are_caught_by_their_steps(monkeypat
 
 
 def test_an_evaluation_that_skips_samples_stops_the_replay(monkeypatch):
-    score = evaluation._score
-    monkeypatch.setattr(evaluation, "_score", lambda *given: score(*given)[:, :10])
+    score = training._score
+    monkeypatch.setattr(training, "_score", lambda *given: score(*given)[:, :10])
     with pytest.raises(ReplayError, match="evaluated on 10 samples, and the plan has 15"):
         replay(TIMED, run_config="fraction-evaluate=1", **QUICK)
 

@@ -5,30 +5,30 @@ widest, and a padding sample has no weight in the loss, so every client keeps it
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tracekit_torch.workload.batches import CROPS, batches, count_steps
-from tracekit_torch.workload.cuda import exclusive_fp32, repeat
-from tracekit_torch.workload.data.loading import load_data
-from tracekit_torch.workload.jobs import Array, Job, Outcome, Setup, Tally, Weights
-from tracekit_torch.workload.modules import as_floats, build_module
-from tracekit_torch.workload.optimizer import Sgd
+from tracekit_torch.workload.data import load_data
+from tracekit_torch.workload.jobs import CROPS, Job, JobOutcome, Setup, Sgd, Tally, Weights, batches, count_steps
+from tracekit_torch.workload.modules import as_floats, build_module, exclusive_fp32
+from tracekit_torch.workload.samples import Array
 
 _MOST_CLIENTS = 64
 _MOST_SAMPLES_A_STEP = 8192
 _MOST_SAMPLES_A_TIMETABLE = 2**23
+_WARM_UP_STEPS = 3
+_WORTH_A_GRAPH = 12
 
 
-def train_together(setup: Setup, jobs: Sequence[Job]) -> list[Outcome]:
+def train_together(setup: Setup, jobs: Sequence[Job]) -> list[JobOutcome]:
     """Each job's outcome. Its seconds are its share of the cohort's, by the samples that it trained on."""
     order = sorted(range(len(jobs)), key=lambda number: -count_steps(jobs[number]))
     size = min(max(_MOST_SAMPLES_A_STEP // _widest(jobs), 1), _MOST_CLIENTS)
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, JobOutcome] = {}
     with exclusive_fp32(), torch.enable_grad():
         for start in range(0, len(order), size):
             numbers = order[start : start + size]
@@ -58,13 +58,13 @@ class _Cohort:
         self._sent = self._tensor(np.stack(flat))
         self._weights, self._velocity = self._sent.clone(), torch.zeros_like(self._sent)
         self._losses = self._tensor(np.zeros(len(jobs)))
-        self._steps, self._largest, self._visits, self._seen = (
-            self._tensor(np.zeros(shape, np.int64))
-            for shape in (len(jobs), len(jobs), len(indices), (len(jobs), len(data.classes)))
-        )
+        self._steps = self._tensor(np.zeros(len(jobs), np.int64))
+        self._largest = self._tensor(np.zeros(len(jobs), np.int64))
+        self._visits = self._tensor(np.zeros(len(indices), np.int64))
+        self._seen = self._tensor(np.zeros((len(jobs), len(data.classes)), np.int64))
         self._schedules = [batches(job, self._augmented) for job in jobs]
 
-    def train(self) -> Iterator[Outcome]:
+    def train(self) -> Iterator[JobOutcome]:
         steps = [*(count_steps(job) for job in self._jobs), 0]
         for clients in range(len(self._jobs), 0, -1):
             together = steps[clients - 1] - steps[clients]
@@ -78,7 +78,7 @@ class _Cohort:
             rows = slice(*self._offsets[client : client + 2])
             tally = Tally(taken[client], largest[client], visits[rows], seen[client], losses[client])
             own: Weights = {name: value.numpy().copy() for name, value in self._layers(weights[client]).items()}
-            yield Outcome.of(job, own, float(shares[client]), tally, self._labels[rows])
+            yield JobOutcome.of(job, own, float(shares[client]), tally, self._labels[rows])
 
     def _run(self, clients: int, steps: int) -> None:
         """The next `steps` steps of the first `clients` clients."""
@@ -86,9 +86,8 @@ class _Cohort:
         settings = np.array([(job.learning_rate, job.momentum, job.proximal_mu) for job in jobs], np.float32)
         learning_rate, momentum, mu = self._tensor(settings).split(1, dim=1)
         state = self._weights[:clients], self._sent[:clients], self._velocity[:clients]
-        sgd = Sgd(
-            *state, learning_rate, momentum, mu if any(job.proximal_mu for job in jobs) else None, self._steps[:clients]
-        )
+        proximal = any(job.proximal_mu for job in jobs)
+        sgd = Sgd(*state, learning_rate, momentum, mu if proximal else None, self._steps[:clients])
         # The step's number lives on the device, so that a replayed graph moves on to the next batch by itself.
         now = self._tensor(np.zeros(1, np.int64))
 
@@ -107,7 +106,7 @@ class _Cohort:
             self._seen[:clients].scatter_add_(1, targets, real)
             now.add_(1)
 
-        repeat(step, steps, self._device)
+        _repeat(step, steps, self._device)
 
     def _timetable(self, clients: int, steps: int) -> Array:
         """(steps, clients, samples, 5): whether a sample is real, its row, and its crop."""
@@ -133,3 +132,25 @@ class _Cohort:
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def _repeat(step: Callable[[], None], times: int, device: torch.device) -> None:
+    """Call `step`, which must keep all of its state in tensors on `device`, `times` times: as a CUDA graph if many."""
+    if device.type != "cuda" or times < _WORTH_A_GRAPH:
+        for _ in range(times):
+            step()
+        return
+    with torch.cuda.device(device):
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UP_STEPS):
+                step()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        # Capturing runs nothing.
+        with torch.cuda.graph(graph, stream=side):
+            step()
+        for _ in range(times - _WARM_UP_STEPS):
+            graph.replay()
+        torch.cuda.synchronize()

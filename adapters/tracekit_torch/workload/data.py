@@ -1,18 +1,71 @@
-"""Arrays as people save them, brought into one form. What cannot be is a ValueError that says why."""
+"""From `--data` to a data set: arrays as people save them, brought into the one form that the models take."""
 
 import re
+import zlib
+from functools import lru_cache
 
 import numpy as np
 
+from tracekit.errors import TracekitError
 from tracekit.labels import label_name
-from tracekit_torch.workload.data.splits import Source
-from tracekit_torch.workload.jobs import Array
+from tracekit_torch.workload.jobs import DATA_NAMES, Setup
+from tracekit_torch.workload.samples import SIDE, Array, Data, Split, for_cnn, for_mlp, resized
+from tracekit_torch.workload.sources import RawData, read_source
+from tracekit_torch.workload.synthetic import synthetic_data
 
+_FASHION_CHECKSUM = 0xC9293D1E
+_FASHION_CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
 _CHANNELS = (1, 3, 4)
 
 
-def tidy(source: Source) -> tuple[Source, tuple[str, ...]]:
-    """The source with class numbers for labels, and pictures or standardized vectors for samples; and its classes."""
+def load_data(setup: Setup) -> Data:
+    """The setup's data, read once a process for as long as its files stay the same."""
+    return _load(setup.data, setup.model, setup.synthetic, setup.changed_at)
+
+
+@lru_cache(2)
+def _load(data: str, model: str, needs: tuple[tuple[str, int, int], ...], changed_at: int) -> Data:
+    if data == "synthetic":
+        return synthetic_data(model, needs)
+    try:
+        source, classes = _tidied(read_source(data))
+    except (OSError, ValueError) as error:
+        raise TracekitError(f"Cannot train on {data}: {error}.") from error
+    if model == "cnn" and source.x_train.ndim == 2:
+        raise TracekitError(f"{data} holds feature vectors, and the CNN needs pictures. Use --model mlp.")
+    checksum = _checksum(source)
+    if checksum == _FASHION_CHECKSUM and classes == tuple("0123456789"):
+        name, classes = "fashion-mnist", _FASHION_CLASSES
+    else:
+        name = data if data in DATA_NAMES else f"custom-{checksum:08x}"
+    train, test = _split(source.x_train, source.y_train, model), _split(source.x_test, source.y_test, model)
+    return Data(name, classes, train, test, len(test.targets))
+
+
+def _checksum(source: RawData) -> int:
+    checksum = 0
+    for array in source:
+        for start in range(0, len(array), 1024):
+            checksum = zlib.crc32(np.ascontiguousarray(array[start : start + 1024]).data, checksum)
+    return checksum
+
+
+def _split(samples: Array, targets: Array, model: str) -> Split:
+    if model == "mlp":
+        return Split(targets, (samples if samples.ndim == 2 else for_mlp(samples)).__getitem__)
+    # Small pictures are widened a job at a time, which keeps Fashion-MNIST at a quarter of the size.
+    pictures = resized(samples, SIDE) if samples[0, 0].size > SIDE**2 else samples
+    return Split(targets, lambda indices: for_cnn(pictures[indices]))
+
+
+def _tidied(source: RawData) -> tuple[RawData, tuple[str, ...]]:
+    """The source with class numbers for labels, and pictures or standardized vectors for samples; and its classes.
+
+    What cannot be brought into that form raises a ValueError that says why.
+    """
     x_train, y_train, x_test, y_test = source
     for split, x, y in (("training", x_train, y_train), ("test", x_test, y_test)):
         if not x.ndim or not x.size:
@@ -29,7 +82,7 @@ def tidy(source: Source) -> tuple[Source, tuple[str, ...]]:
     numbers = {name: number for number, name in enumerate(classes)}
     y_train = np.array([numbers[name] for name in train_names], np.int64)[y_train]
     y_test = np.array([numbers[name] for name in test_names], np.int64)[y_test]
-    return Source(x_train, y_train, x_test, y_test), classes
+    return RawData(x_train, y_train, x_test, y_test), classes
 
 
 def _vectors(train: Array, test: Array) -> tuple[Array, Array]:

@@ -9,8 +9,9 @@ from PIL import Image
 
 from tracekit.errors import TracekitError
 from tracekit_torch import MODELS, Job, Setup, evaluate, initial_weights, load_data, train
-from tracekit_torch.workload.data import images, loading
-from tracekit_torch.workload.data.pictures import for_cnn, for_mlp
+from tracekit_torch.workload import sources
+from tracekit_torch.workload.data import _load
+from tracekit_torch.workload.samples import for_cnn, for_mlp
 
 RANDOM = np.random.default_rng(0)
 COLOUR = RANDOM.integers(0, 256, (30, 32, 32, 3), np.uint8)
@@ -22,7 +23,7 @@ LABELS = np.concatenate([np.arange(3).repeat(8), np.arange(3).repeat(2)])
 def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    loading._load.cache_clear()
+    _load.cache_clear()
 
 
 def load(data, model="cnn"):
@@ -238,8 +239,8 @@ def test_a_broken_picture_is_named():
 
 
 def test_pictures_are_decoded_once_until_one_changes(monkeypatch):
-    decoded, decode = [], images._decoded
-    monkeypatch.setattr(images, "_decoded", lambda path: decoded.append(path) or decode(path))
+    decoded, decode = [], sources._decoded
+    monkeypatch.setattr(sources, "_decoded", lambda path: decoded.append(path) or decode(path))
     folder = picture_folder()
     first = load(folder)
     assert (load(folder, "mlp").name, len(decoded)) == (first.name, 30)
@@ -268,9 +269,9 @@ def test_data_that_is_not_there_says_what_to_pass(data, message):
         load(data)
 
 
-@pytest.mark.skipif(not loading.DEBIAN_FASHION.exists(), reason="Debian's dataset-fashion-mnist is not installed")
+@pytest.mark.skipif(not sources.DEBIAN_FASHION.exists(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_fashion_mnist_is_known_by_name_and_by_folder():
-    for data in (load("FashionMNIST"), load(loading.DEBIAN_FASHION)):
+    for data in (load("FashionMNIST"), load(sources.DEBIAN_FASHION)):
         assert (data.name, data.classes[9], data.train_targets[0]) == ("fashion-mnist", "Ankle boot", 9)
         assert (len(data.train_targets), data.central) == (60_000, 10_000)
 

@@ -1,6 +1,6 @@
 """Generated pictures of any number of classes.
 
-A picture is a few coloured motifs over noise. Each class favours some motifs of a common stock, so classes overlap,
+A picture is a few coloured motifs over noise. Each class favours some motifs of a common set, so classes overlap,
 and a model that has seen only some of them mistakes the others. A picture is a function of its split, its class's
 name and its number within the class. It is drawn when needed, so the data set takes next to no memory.
 """
@@ -11,9 +11,7 @@ from functools import partial
 import numpy as np
 
 from tracekit.seeds import derive_seed
-from tracekit_torch.workload.data.pictures import SIDE, for_mlp
-from tracekit_torch.workload.data.splits import Data, Split
-from tracekit_torch.workload.jobs import Array
+from tracekit_torch.workload.samples import SIDE, Array, Data, Split, for_mlp
 
 _TRAIN_SAMPLES = 60_000
 _TEST_SAMPLES = 2_000
@@ -25,7 +23,7 @@ _BACKGROUNDS = 1024
 
 
 def synthetic_data(model: str, needs: Sequence[tuple[str, int, int]]) -> Data:
-    """`needs` holds each class's name and its least numbers of training and test samples."""
+    """The data set. `needs` holds each class's name and its least numbers of training and test samples."""
     names, train, test = zip(*(needs or [(str(number), 0, 0) for number in range(10)]), strict=True)
     keys = np.array([derive_seed(0, "synthetic", name) for name in names], np.uint64)
     motifs = _motifs() if model == "cnn" else for_mlp(_motifs().max(axis=1, keepdims=True))

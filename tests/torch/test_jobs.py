@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracekit_torch import Job
-from tracekit_torch.workload.batches import batches, count_steps
+from tracekit_torch.workload.jobs import batches, count_steps
 
 
 @given(volume=st.integers(0, 40), size=st.integers(1, 50), epochs=st.integers(0, 3), seed=st.integers(0, 2**63))

@@ -1,13 +1,63 @@
-"""Pictures in the size that each model takes. They are uint8, (n, channels, height, width), with 1 or 3 channels."""
+"""A data set as a model takes it, and pictures in the size that each model needs.
+
+Pictures are uint8, (n, channels, height, width), with 1 or 3 channels.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tracekit_torch.workload.jobs import Array
-
+Array = NDArray[Any]
 SIDE = 32
 SMALL_SIDE = 14
 MNIST_SHAPE = (1, 28, 28)
 _BRIGHTNESS = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The training samples, or the test samples."""
+
+    targets: Array
+    """Each sample's class number."""
+    take: Callable[[Array], Array]
+    """The samples at some indices: (n, 3, 32, 32) for the CNN, (n, features) for the MLP. Pictures are uint8."""
+    endless: bool = False
+    """Whether indices go on past the end: each further lap has new samples, whose classes are `targets` again."""
+
+    def labels(self, indices: Array) -> Array:
+        """The class numbers at some indices."""
+        return self.targets[indices % len(self.targets) if self.endless else indices]
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """A data set, ready for one model."""
+
+    name: str
+    """The same wherever the data is kept, and never a path."""
+    classes: tuple[str, ...]
+    train: Split
+    test: Split
+    central: int
+    """How many of the first test samples make up the central test set."""
+
+    @property
+    def train_targets(self) -> Array:
+        return self.train.targets
+
+    @property
+    def test_targets(self) -> Array:
+        return self.test.targets
+
+    @cached_property
+    def features(self) -> int:
+        """Values in one sample."""
+        return self.train.take(np.zeros(1, np.int64)).size
 
 
 def for_cnn(pictures: Array) -> Array:

@@ -1,1 +1,0 @@
-"""Data sets, from each kind of `--data` source to the samples that a model takes."""
