@@ -27,7 +27,7 @@ class Assignment:
     seed: int
     """The replay's seed, the same for every client."""
     values: Mapping[str, Any]
-    """The scalar factors' values, by their fields in a profile."""
+    """The scalar factors' values by field. That of a relative factor is a multiple, and is there only if it is on."""
     train: Share
     evaluate: Share
 

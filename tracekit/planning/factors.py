@@ -51,6 +51,12 @@ class Scalar:
     """Whether a client with this many samples may report `found` when it follows the plan."""
     has_flags: bool = False
     """Whether `--NAME` gives everyone one value, and `--NAME-key` names an app's key for it."""
+    relative: bool = False
+    """Whether an assignment has a multiple of the workload's own value, with 1 for the value when off.
+
+    Such a factor leaves the level, and any schedule over the rounds, to the workload. So a trace has it only if its
+    clients differ, and it is verified by comparing the clients of a round.
+    """
 
     def planned(self, value: float) -> Any:
         """`value` as a plain number of the factor's type."""
@@ -116,7 +122,7 @@ SCALARS = (BATCH_SIZE, EPOCHS)
 
 # What a trace must have for each factor.
 _NEEDS = {
-    **{each.name: each.plural for each in SCALARS},
+    **{each.name: f"{each.plural} that differ between clients" if each.relative else each.plural for each in SCALARS},
     "volume": "volumes or label counts",
     "labels": "label counts or numbers of distinct labels",
     "participation": "rounds in which clients trained",

@@ -97,14 +97,14 @@ def plan(
     mode = _label_mode(trace, factors, labels)
     seed = default_seed(trace) if seed is None else int(seed)
 
-    fleet = recorded = read_fleet(trace)
+    picks = read_picks(trace)
+    fleet = recorded = scalars.without_schedule(read_fleet(trace), picks["train"])
     sources: Ints = np.arange(len(trace.ids))
     if clients is not None:
         copied = (recorded.counts.nnz + recorded.eval_counts.nnz + len(recorded.roster.owner)) * clients / len(sources)
         _check_label_counts(copied)
         fleet, sources = resample(recorded, clients, seed)
         notes.append(f"The fleet is {counted(clients, 'whole client')} drawn from the trace's {len(trace.ids):,}.")
-    picks = read_picks(trace)
     rounds = default_rounds(trace, picks["train"]) if rounds is None else int(rounds)
     schedule = make_schedule(trace, picks, fleet.roster, sources, fraction, seed, on="participation" in factors)
     limits.check_size(
@@ -121,7 +121,7 @@ def plan(
     kept = {
         scalar: app_values.get(scalar.name)
         for scalar in SCALARS
-        if app_values is not None and scalar.name not in fixed and not knows(trace, scalar.field)
+        if app_values is not None and not (scalar.relative or scalar.name in fixed or knows(trace, scalar.field))
     }
     planned, said = _scalar_values(fleet, factors, fixed, kept)
     notes += said
@@ -165,6 +165,7 @@ def plan(
         clock=None,
         insisted=(*fixed, "volume") if scale != 1 else tuple(fixed),
         kept=kept,
+        units={scalar: scalars.common_value(scalar, fleet) for scalar in planned if scalar.relative},
     )
     if "timing" not in factors:
         return result
@@ -209,13 +210,19 @@ def available_factors(trace: Trace) -> tuple[str, ...]:
     timed = rows.columns["seconds"].mask | rows.columns["round_trip_seconds"].mask
     timed = (timed | rows.columns["simulated_seconds"].mask) & rows.text("status").equals("ok")
     has = {
-        **{scalar.name: knows(trace, scalar.field) for scalar in SCALARS},
+        **{scalar.name: _has(trace, scalar) for scalar in SCALARS},
         "volume": knows(trace, "volume", "label_counts"),
         "labels": knows(trace, "label_counts", "distinct_labels"),
         "participation": training.any(),
         "timing": (training & timed).any(),
     }
     return tuple(factor for factor in FACTORS if has[factor])
+
+
+def _has(trace: Trace, scalar: Scalar) -> bool:
+    if not scalar.relative or not knows(trace, scalar.field):
+        return knows(trace, scalar.field)
+    return scalars.clients_differ(scalar, scalars.without_schedule(read_fleet(trace), read_picks(trace)["train"]))
 
 
 def _available(trace: Trace, timed: Trace) -> list[str]:
@@ -245,6 +252,8 @@ def _scalar_values(
     values, notes = {}, []
     for scalar in SCALARS:
         is_on = scalar.name in factors
+        if scalar.relative and not is_on:
+            continue
         common = fixed.get(scalar.name) or scalars.common_value(scalar, fleet)
         values[scalar] = scalars.scalar_values(scalar, fleet, common, on=is_on)
         unknown = np.isnan(fleet.values[scalar.field])

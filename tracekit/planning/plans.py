@@ -50,6 +50,8 @@ class Plan:
     """Factors whose common value the user chose, so that it must hold even if they are off."""
     kept: Mapping[Scalar, float | None]
     """Scalar factors of which neither the trace nor the user says anything, with the app's own value if it tells."""
+    units: Mapping[Scalar, float]
+    """For each relative factor that is on, the value that stands for the workload's own."""
 
     @property
     def ids(self) -> Sequence[str]:
@@ -69,7 +71,10 @@ class Plan:
             index=int(client),
             round=int(round),
             seed=self.seed,
-            values={scalar.field: scalar.planned(values[row]) for scalar, values in self.values.items()},
+            values={
+                scalar.field: scalar.planned(values[row] / self.units.get(scalar, 1))
+                for scalar, values in self.values.items()
+            },
             train=self.train.of(row, self.supply.classes),
             evaluate=self.evaluate.of(row, self.supply.classes),
         )

@@ -38,6 +38,16 @@ def places_in_runs(lengths: Ints) -> Ints:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def medians(groups: Ints, values: Floats, size: int) -> Floats:
+    """The median of each of `size` groups, NaN for empty ones, and one more NaN at the end."""
+    rising = np.argsort(values)
+    ordered = values[rising[np.sort(groups[rising] * len(values) + np.arange(len(values))) % max(len(values), 1)]]
+    counts = np.bincount(groups, minlength=size + 1)
+    starts, middles, some = np.cumsum(counts) - counts, np.full(size + 1, np.nan), counts > 0
+    middles[some] = (ordered[(starts + (counts - 1) // 2)[some]] + ordered[(starts + counts // 2)[some]]) / 2
+    return middles
+
+
 def row_sums(matrix: csr_array) -> Floats:
     return matrix @ np.ones(matrix.shape[1])
 

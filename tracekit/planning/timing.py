@@ -10,7 +10,7 @@ from tracekit.format.trace import Trace
 from tracekit.planning.factors import SCALARS, training_work
 from tracekit.planning.fleet import Fleet, Roster
 from tracekit.planning.participation import LOST, NEVER, OK, TIMEOUT, Picks
-from tracekit.planning.rounding import Floats, nearest
+from tracekit.planning.rounding import Floats, medians, nearest
 from tracekit.planning.scalars import common_value, scalar_values
 from tracekit.schema import Phase
 
@@ -159,8 +159,8 @@ def measure(trace: Trace, picks: Picks, work: Floats) -> Speeds:
 
     def typical(turns: Ints, computing: Floats, waiting: Floats) -> tuple[Floats, Floats]:
         busy = turns[work[turns] > 0]
-        rate = _medians(picks.clients[busy], computing[busy] / work[busy], size)
-        return rate, _medians(picks.clients[turns], waiting[turns], size)
+        rate = medians(picks.clients[busy], computing[busy] / work[busy], size)
+        return rate, medians(picks.clients[turns], waiting[turns], size)
 
     # First turns load data and warm caches. Clients that came back show by how much; the others get their median.
     waiting = total - compute
@@ -179,16 +179,6 @@ def measure(trace: Trace, picks: Picks, work: Floats) -> Speeds:
     return Speeds(
         picks, total, work, turn_rate, _filled(rate), _filled(overhead), _filled(warm_up), ~np.isnan(overhead)
     )
-
-
-def _medians(groups: Ints, values: Floats, size: int) -> Floats:
-    """The median of each of `size` groups, NaN for empty ones, and one more NaN at the end."""
-    rising = np.argsort(values)
-    ordered = values[rising[np.sort(groups[rising] * len(values) + np.arange(len(values))) % max(len(values), 1)]]
-    counts = np.bincount(groups, minlength=size + 1)
-    starts, medians, some = np.cumsum(counts) - counts, np.full(size + 1, np.nan), counts > 0
-    medians[some] = (ordered[(starts + (counts - 1) // 2)[some]] + ordered[(starts + counts // 2)[some]]) / 2
-    return medians
 
 
 def _filled(values: Floats) -> Floats:

@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from tracekit.errors import ReplayError
 from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment, Turn
+from tracekit.planning.factors import SCALARS
 from tracekit.schema import Phase
 from tracekit.seeds import derive_seed
 from tracekit.wording import counted
@@ -201,7 +202,8 @@ class DeliveryGrid(GridWrapper):
         """Apps and strategies divide by the number of samples, so a client with none is recorded but never run."""
         refusal = error_reply(message, RAISED, "This client has no samples.")
         self.participation.substitutes[message.metadata.message_id] = refusal
-        profile = {**assignment.values, "volume": 0, "label_counts": {}}
+        values = {scalar.field: assignment.values[scalar.field] for scalar in SCALARS if not scalar.relative}
+        profile = {**values, "volume": 0, "label_counts": {}}
         if phase_of(message) == "evaluate":
             profile = {"eval_volume": 0, "eval_label_counts": {}}
         report = json.dumps({"id": assignment.id, "profile": profile})

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from tracekit.errors import ReplayError
 from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
-from tracekit.planning.factors import BATCH_SIZE, EPOCHS, SCALARS, training_work
+from tracekit.planning.factors import BATCH_SIZE, EPOCHS, SCALARS, Scalar, training_work
 from tracekit.planning.participation import OK, PHASES
 from tracekit.planning.timing import Clock
 from tracekit.schema import ClientRound, Phase, Profile, Round, Status
@@ -20,11 +20,16 @@ from tracekit_flower.recorder.server.reports import Report
 from tracekit_flower.replays.workload import Workload
 
 log = logging.getLogger("tracekit")
+_SCALARS = {scalar.name: scalar for scalar in SCALARS if not scalar.relative}
+# The profile's field for each factor that one report can show.
 _FIELDS: dict[Phase, dict[str, str]] = {
-    "train": {**{scalar.name: scalar.field for scalar in SCALARS}, "volume": "volume", "labels": "label_counts"},
+    "train": {
+        **{name: scalar.field for name, scalar in _SCALARS.items()},
+        "volume": "volume",
+        "labels": "label_counts",
+    },
     "evaluate": {"volume": "eval_volume", "labels": "eval_label_counts"},
 }
-_SCALARS = {scalar.name: scalar for scalar in SCALARS}
 _WORK = (BATCH_SIZE.name, EPOCHS.name, "volume")
 _EXACT = (None, "declared", "inferred")
 _UNTIMED = (
@@ -81,6 +86,9 @@ class Verification:
                 ["participation"], assignment.round, f"client {report.id} answered in place of client {assignment.id}"
             )
         turn.reported = True
+        for scalar in self.plan.units:
+            if getattr(report.profile, scalar.field) is not None:
+                turn.found[scalar.name] = getattr(report.profile, scalar.field)
         problems = self._compare_values(assignment, phase, report.profile, turn)
         if phase == "train" and report.steps is not None and not problems:
             problems = self._compare_steps(assignment, report.steps, report.profile, turn)
@@ -157,6 +165,9 @@ class Verification:
                 self._unseen |= _FIELDS["train"].keys() - confirmed
                 self._check_data(round.round, entry, turn)
         self._seen.add("participation")
+        trained = {entry.id: turn for entry, turn in entries if entry.phase == "train"}
+        for scalar in self.plan.units:
+            self._check_multiples(scalar, round.round, trained)
         if self.plan.clock:
             self._check_clock(self.plan.clock, round, entries)
 
@@ -182,6 +193,25 @@ class Verification:
                 f"The app did not evaluate on its clients in round {round.round}, where the trace does. Such turns are "
                 "left out of the replay, and of its clock.",
             )
+
+    def _check_multiples(self, scalar: Scalar, number: int, turns: Mapping[str, _Observed]) -> None:
+        """A round's clients must have had their planned multiples of one value, whatever that is."""
+        name = scalar.name
+        known = {client: turn for client, turn in turns.items() if name in turn.found}
+        if len(known) < len(turns):
+            self._unseen.add(name)
+        first = max(known, key=lambda client: known[client].planned[name], default=None)
+        if first is None or not known[first].planned[name]:
+            return
+        unit = known[first].found[name] / known[first].planned[name]
+        for client, turn in known.items():
+            found, wanted = turn.found[name], unit * turn.planned[name]
+            if not scalar.agrees(found, wanted, turn.planned["volume"]):
+                had, its, planned = map(scalar.phrase.format, (found, known[first].found[name], wanted))
+                seen = f"client {client} had {had}, and beside client {first} with {its} the plan has {planned}"
+                raise ReplayError(f"{self._failed([name], number, seen)}\n{self.workload.advice(name)}")
+        if len({turn.found[name] for turn in known.values()}) > 1:
+            self._seen.add(name)
 
     def _check_data(self, number: int, entry: ClientRound, turn: _Observed) -> None:
         """Where a client's samples were not seen, the count in its reply must not speak against the plan.

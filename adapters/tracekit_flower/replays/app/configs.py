@@ -65,7 +65,7 @@ class Configs:
 
     def replaced(self) -> dict[Scalar, Keys]:
         """The scalar factors whose values a replay replaces, with their keys."""
-        return {scalar: keys for scalar, keys in self.keys.items() if scalar not in self.kept}
+        return {scalar: keys for scalar, keys in self.keys.items() if not (scalar.relative or scalar in self.kept)}
 
     def values(self, assignment: Assignment) -> dict[str, Any]:
         """The assignment's values by field, without those that the app keeps."""
@@ -73,11 +73,13 @@ class Configs:
 
     def assign(self, assignment: Assignment, message: Message, context: Context) -> None:
         """Put the scalar factors' values wherever the app may look for them."""
-        for scalar, keys in self.replaced().items():
-            value = assignment.values[scalar.field]
+        for scalar, keys in self.keys.items():
+            value = assignment.values.get(scalar.field)
+            if value is None or scalar in self.kept:
+                continue
             if keys.named:
                 context.run_config.setdefault(keys.named, value)
-            _set_everywhere(keys, value, message, context)
+            _set_everywhere(keys, value, message, context, times=scalar.relative)
 
 
 def make_configs(
@@ -147,14 +149,14 @@ def _mentions(project: Project, component: Component, key: str) -> bool:
     return any(re.search(f"[\"']{re.escape(key)}[\"']", text) for text in texts)
 
 
-def _set_everywhere(keys: Keys, value: float, message: Message, context: Context) -> None:
-    keys.set(context.run_config, value)
-    keys.set(context.node_config, value)
+def _set_everywhere(keys: Keys, value: float, message: Message, context: Context, *, times: bool = False) -> None:
+    keys.set(context.run_config, value, times=times)
+    keys.set(context.node_config, value, times=times)
     # What a server sends with an evaluation, such as the epochs of fine-tuning, is not about training.
     records = message.content.config_records if work_of(message) == "train" else {}
     for name, record in records.items():
         is_main = len(records) == 1 or name == "fitins.config" or "server-round" in record
-        keys.set(record, value, "" if is_main else name)
+        keys.set(record, value, "" if is_main else name, times=times)
 
 
 def tell_proximal_mu(mu: float, message: Message, context: Context, reads: bool) -> None:

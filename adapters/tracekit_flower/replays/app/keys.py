@@ -104,12 +104,13 @@ class Keys:
         """The setting's value in `config`, if it is there as a whole number."""
         return next((int(config[key]) for key in self.among(config) if str(config[key]).isdecimal()), None)
 
-    def set(self, config: MutableMapping[str, Any], value: float, table: str = "") -> None:
-        """Change the setting wherever `config`, which is part of `table`, has it. Legacy apps send numbers as text."""
+    def set(self, config: MutableMapping[str, Any], value: float, table: str = "", *, times: bool = False) -> None:
+        """Change the setting wherever `config`, which is part of `table`, has it: to `value`, or that many `times`."""
         keys = {f"{table}.{key}" if table and not self.named else key: key for key in config}
         for found in self.among({full: config[key] for full, key in keys.items()}):
             key = keys[found]
-            config[key] = str(value) if isinstance(config[key], str) else value
+            new = float(config[key]) * value if times else value
+            config[key] = str(new) if isinstance(config[key], str) else new  # Legacy apps send numbers as text.
 
     def _may_hold(self, key: str, value: Any) -> bool:
         """A value that a server passes on is known by its key in the run config, or else by its number."""
