@@ -14,7 +14,8 @@ from tracekit import Trace, plan, validate
 from tracekit.planning import FACTORS
 from tracekit.planning.assignments import SamplePool
 
-SUBSETS = [subset for size in range(len(FACTORS) + 1) for subset in combinations(FACTORS, size)]
+NAMES = [name for name in FACTORS if name != "learning-rate"]  # These fleets have no rates.
+SUBSETS = [subset for size in range(len(NAMES) + 1) for subset in combinations(NAMES, size)]
 
 
 def half_up(value):

@@ -78,6 +78,16 @@ def _mean_epochs(values: Any, weights: Any) -> float:
     return max(mean, 1) if mean else 0
 
 
+def _median(values: Any, weights: Any) -> float:
+    order = values.argsort()
+    shares = weights[order].cumsum() / weights.sum()
+    return float(values[order][shares.searchsorted([0.5 - 1e-9, 0.5 + 1e-9])].mean())
+
+
+def _within_a_percent(found: float, planned: float, volume: int) -> bool:
+    return math.isclose(found, planned, rel_tol=0.01)
+
+
 def _same_batches(found: float, planned: float, volume: int) -> bool:
     """Opacus keeps the number of batches and evens out their expected size, so that counts as well."""
     counts = {max(whole(volume / planned), 1) for whole in (math.floor, math.ceil)}
@@ -118,7 +128,24 @@ EPOCHS = Scalar(
     when_off=_mean_epochs,
     has_flags=True,
 )
-SCALARS = (BATCH_SIZE, EPOCHS)
+LEARNING_RATE = Scalar(
+    name="learning-rate",
+    field="learning_rate",
+    noun="learning rate",
+    plural="learning rates",
+    phrase="learning rate {:g}",
+    keys=KeyNames(
+        "learning-rate",
+        clear=r"(local|client|train|training|fit)(learningrate|lr)",
+        plain=r"(base|init|initial)?(learningrate|lr)",
+        noun=r"learningrate|^lr|lr$",
+    ),
+    default=1.0,
+    when_off=_median,
+    agrees=_within_a_percent,
+    relative=True,
+)
+SCALARS = (BATCH_SIZE, EPOCHS, LEARNING_RATE)
 
 # What a trace must have for each factor.
 _NEEDS = {

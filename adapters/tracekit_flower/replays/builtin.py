@@ -187,14 +187,16 @@ class BuiltinClient(ClientApp):
                 assignment.batch_size,
                 assignment.epochs,
                 derive_seed(assignment.seed, "train", assignment.id, assignment.round),
-                self.maker.learning_rate,
+                self.maker.learning_rate * assignment.values.get("learning_rate", 1),
                 self.maker.momentum,
                 float(str(message.content["config"].get("proximal-mu", 0.0))),
             )
             for message, assignment in zip(messages, assignments, strict=True)
         ]
         replies, outcomes = [], train(self.setup, jobs)
-        for message, context, assignment, outcome in zip(messages, contexts, assignments, outcomes, strict=True):
+        for message, context, assignment, job, outcome in zip(
+            messages, contexts, assignments, jobs, outcomes, strict=True
+        ):
             # `train_loss` is the name that Flower's QFedAvg looks for.
             metrics = MetricRecord({"train_loss": outcome.loss, "num-examples": int(outcome.class_counts.sum())})
             reply = Message(RecordDict({"arrays": to_record(outcome.weights), "metrics": metrics}), reply_to=message)
@@ -210,7 +212,7 @@ class BuiltinClient(ClientApp):
                     epochs=outcome.epochs,
                     label_counts=_by_number(outcome.class_counts),
                     optimizer="SGD",
-                    learning_rate=self.maker.learning_rate,
+                    learning_rate=job.learning_rate,
                 )
             )
         return replies

@@ -19,7 +19,8 @@ from tracekit_torch.workload.jobs import Sgd, batches
 from tracekit_torch.workload.samples import Split
 
 TURNS = [{"id": own["id"], "seconds": 2.0, "round_trip_seconds": 3.0} for own in CLIENTS]
-TIMED = Trace(CLIENTS, [{"round": number, "seconds": 3.5, "clients": TURNS} for number in (1, 2)])
+SITES = [{**own, "learning_rate": 0.01 * 2**number} for number, own in enumerate(CLIENTS)]
+TIMED = Trace(SITES, [{"round": number, "seconds": 3.5, "clients": TURNS} for number in (1, 2)])
 
 
 @pytest.fixture(params=["kernels", "batched"])
@@ -147,3 +148,13 @@ def test_a_client_that_never_answers_stops_the_replay(monkeypatch):
 def test_replies_that_no_client_is_seen_to_have_made_verify_nothing(monkeypatch):
     monkeypatch.setattr(builtin, "attach_report", lambda message, reply, context, **values: reply)
     assert replay(TIMED, **QUICK).run.factors == []
+
+
+def test_each_clients_optimizer_gets_its_multiple_of_the_rate(monkeypatch):
+    rates, step = set(), Sgd.step
+    monkeypatch.setattr(Sgd, "step", lambda sgd, *given: rates.add(float(sgd.learning_rate)) or step(sgd, *given))
+    result = replay(TIMED, **QUICK, run_config="learning-rate=0.004")
+    median = np.median([site["learning_rate"] for site in SITES])
+    expected = [0.004 * site["learning_rate"] / median for site in SITES]
+    assert sorted(rates) == pytest.approx(expected)
+    assert [client.learning_rate for client in result.clients] == pytest.approx(expected)
