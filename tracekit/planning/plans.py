@@ -85,7 +85,8 @@ class Plan:
     def turns(self, round: int, phase: Phase) -> list[Turn] | None: ...
     def turns(self, round: int, phase: Phase = "train") -> list[Turn] | None:
         """Who is picked, and how that ends. `None` leaves the choice of evaluating clients to the app."""
-        if (columns := self.turn_columns(round, phase)) is None:
+        columns = self.turn_columns(round, phase)
+        if columns is None:
             return None
         clients, statuses, seconds = columns
         times = [None] * len(clients) if seconds is None else seconds.tolist()
@@ -98,7 +99,8 @@ class Plan:
         """`turns` as arrays: clients, positions in `STATUSES`, and simulated seconds."""
         if phase not in PHASES:
             raise TracekitError(f'The phase is "train" or "evaluate", not {phase!r}.')
-        if (picks := self.schedule.picks(round, phase)) is None:
+        picks = self.schedule.picks(round, phase)
+        if picks is None:
             return None
         return (*picks, None) if self.clock is None else (picks[0], *self.clock.turns(round, phase, *picks))
 
@@ -155,6 +157,7 @@ class Plan:
 
 
 def _clients(plan: Plan) -> Table:
+    """The table of clients, with their changes, for a dry run."""
     roster = plan.roster
     splits = {"": plan.train.counts} | ({"eval_": plan.evaluate.counts} if plan.evaluation_recorded else {})
 
@@ -183,6 +186,7 @@ def _clients(plan: Plan) -> Table:
 
 
 def _rounds(plan: Plan) -> Table:
+    """The table of rounds, with their turns, for a dry run."""
     numbers = range(1, plan.rounds + 1)
     parts: list[tuple[NDArray[Any], ...]] = [(np.zeros(0, np.int64),) * 5]
     for number in numbers:

@@ -31,7 +31,8 @@ def entry_rows(matrix: csr_array) -> Ints:
 
 
 def places_in_runs(lengths: Ints) -> Ints:
-    """
+    """Each item's position within its run.
+
     >>> places_in_runs(np.array([2, 0, 3])).tolist()
     [0, 1, 0, 1, 2]
     """

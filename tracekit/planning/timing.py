@@ -1,4 +1,4 @@
-"""The simulated clock: how long each turn and round takes, and who misses the deadline."""
+"""The timing factor: each client's recorded speed, and the simulated clock that applies it to a plan's work."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Speeds:
     timed: np.ndarray
 
     def usual(self, clients: Ints, work: Floats) -> Floats:
-        """The seconds for `work`. Client -1 is a stranger."""
+        """The seconds for `work`. Client -1 is one that the timed trace lacks."""
         return self.overhead[clients] + self.rate[clients] * work
 
     def again(self, round: int, clients: Ints, statuses: Ints, work: Floats) -> Floats:

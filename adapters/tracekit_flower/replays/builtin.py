@@ -1,11 +1,11 @@
-"""The built-in workload's settings and its ServerApp."""
+"""The built-in workload: an ordinary Flower app, server and client, that trains the thesis's CNN or a small MLP."""
 
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
@@ -14,8 +14,7 @@ from flwr.serverapp import Grid, ServerApp
 from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
-from tracekit.planning import Plan
-from tracekit.planning.assignments import SamplePool
+from tracekit.planning.assignments import Assignment, SamplePool
 from tracekit.planning.factors import training_work
 from tracekit.seeds import derive_seed
 from tracekit_flower.engines.logs import flower_log_level, quiet_flower
@@ -24,29 +23,21 @@ from tracekit_flower.recorder.client import attach_report
 from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.recorder.updates import view
 from tracekit_flower.replays.strategies import StrategyChoice
-from tracekit_flower.replays.workload import peek, unseal
-from tracekit_torch import Job, Setup, evaluate, initial_weights, load_data, train
+from tracekit_flower.replays.workload import assignment_in, take_assignment
+from tracekit_torch import Job, Outcome, Setup, evaluate, initial_weights, load_data, train
+
+if TYPE_CHECKING:  # Workers run only the client, and should not wait for SciPy.
+    from tracekit.planning import Plan
 
 DEFAULTS = {"learning-rate": 0.001, "momentum": 0.9, "fraction-evaluate": 0.0}
 _MOST = {"learning-rate": math.inf, "momentum": 1, "fraction-evaluate": 1}
 _MOST_LAID_OUT = 2**20
 
 
-class _ForgetfulGrid(GridWrapper):
-    """Flower's loop holds a round's replies until it has all of the next round's, which doubles the peak memory."""
-
-    def __init__(self, inner: Grid) -> None:
-        super().__init__(inner)
-        self._replies: list[Message] = []
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        self._replies.clear()
-        self._replies.extend(self.inner.send_and_receive(messages, timeout=timeout))
-        return self._replies
-
-
 @dataclass(frozen=True)
 class BuiltinWorkload:
+    """A `Workload` whose `config` has the keys of `DEFAULTS`."""
+
     setup: Setup
     model_seed: int
     strategy: StrategyChoice
@@ -86,7 +77,7 @@ class BuiltinWorkload:
         )
         return train, test
 
-    def fitted(self, plan: Plan) -> "BuiltinWorkload":
+    def fitted(self, plan: "Plan") -> "BuiltinWorkload":
         """This workload with synthetic data that has the plan's classes. Past what is laid out, it goes on in laps."""
         if self.setup.data != "synthetic":
             return self
@@ -98,15 +89,15 @@ class BuiltinWorkload:
         )
         return replace(self, setup=replace(self.setup, synthetic=needs))
 
-    def label_names(self, plan: Plan) -> Mapping[str, str]:
+    def label_names(self, plan: "Plan") -> Mapping[str, str]:
         numbers = {name: str(number) for number, name in enumerate(load_data(self.setup).classes)}
         return {numbers[name]: label for label, name in plan.label_map.items()}
 
-    def client(self, plan: Plan) -> "ClientMaker":
+    def client(self, plan: "Plan") -> "BuiltinClientFactory":
         plan.check_runnable()
-        return ClientMaker(self.setup, float(self.config["learning-rate"]), float(self.config["momentum"]))
+        return BuiltinClientFactory(self.setup, float(self.config["learning-rate"]), float(self.config["momentum"]))
 
-    def serve(self, grid: Grid, plan: Plan) -> ArrayRecord:
+    def serve(self, grid: Grid, plan: "Plan") -> ArrayRecord:
         """Run the ServerApp, and return the final model."""
         app, weights = ServerApp(), to_record(initial_weights(self.setup, self.model_seed))
         strategy = self._strategy(evaluates=plan.turns(1, "evaluate") is not None)
@@ -118,7 +109,7 @@ class BuiltinWorkload:
 
         @app.main()
         def main(grid: Grid, context: Context) -> None:
-            strategy.start(_ForgetfulGrid(grid), weights, plan.rounds, evaluate_fn=central)
+            strategy.start(_ReleasingGrid(grid), weights, plan.rounds, evaluate_fn=central)
 
         app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), dict(self.config)))
         return weights
@@ -135,6 +126,19 @@ class BuiltinWorkload:
             )
 
 
+class _ReleasingGrid(GridWrapper):
+    """Frees a round's replies before the next ones come. Flower's loop would hold both, and double the peak memory."""
+
+    def __init__(self, inner: Grid) -> None:
+        super().__init__(inner)
+        self._replies: list[Message] = []
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        self._replies.clear()
+        self._replies.extend(self.inner.send_and_receive(messages, timeout=timeout))
+        return self._replies
+
+
 def to_record(weights: Mapping[str, NDArray[Any]]) -> ArrayRecord:
     return ArrayRecord({name: Array(values) for name, values in weights.items()})
 
@@ -144,7 +148,7 @@ def from_record(record: ArrayRecord) -> dict[str, NDArray[Any]]:
 
 
 @dataclass(frozen=True)
-class ClientMaker:
+class BuiltinClientFactory:
     """Makes the ClientApp, and tells the local engine how best to feed it."""
 
     setup: Setup
@@ -159,16 +163,18 @@ class ClientMaker:
         return self.setup.device != "cpu"
 
     def cost(self, message: Message) -> float:
-        assignment = peek(message)
+        assignment = assignment_in(message)
         if phase_of(message) != "train":
             return assignment.samples("evaluate")
         return float(training_work(assignment.values, assignment.samples("train")))
 
 
 class BuiltinClient(ClientApp):
-    def __init__(self, maker: ClientMaker) -> None:
+    """Does what each message's assignment says, and reports what the trainer counted."""
+
+    def __init__(self, factory: BuiltinClientFactory) -> None:
         super().__init__()
-        self.maker, self.setup = maker, maker.setup
+        self.factory, self.setup = factory, factory.setup
         self.train()(lambda message, context: self._train([message], [context])[0])
         self.evaluate()(self._evaluate)
 
@@ -176,64 +182,61 @@ class BuiltinClient(ClientApp):
         """Answer several messages, training their clients together."""
         if all(phase_of(message) == "train" for message in messages):
             return self._train(messages, contexts)
-        return [self(message, context) for message, context in zip(messages, contexts, strict=True)]
+        return list(map(self, messages, contexts))
 
     def _train(self, messages: Sequence[Message], contexts: Sequence[Context]) -> list[Message]:
-        assignments = [unseal(message) for message in messages]
-        jobs = [
-            Job(
-                from_record(message.content.array_records["arrays"]),
-                _pool(self.setup, "train", assignment.seed, self.setup.changed_at).indices(assignment.train),
-                assignment.batch_size,
-                assignment.epochs,
-                derive_seed(assignment.seed, "train", assignment.id, assignment.round),
-                self.maker.learning_rate * assignment.values.get("learning_rate", 1),
-                self.maker.momentum,
-                float(str(message.content["config"].get("proximal-mu", 0.0))),
-            )
-            for message, assignment in zip(messages, assignments, strict=True)
-        ]
-        replies, outcomes = [], train(self.setup, jobs)
-        for message, context, assignment, job, outcome in zip(
-            messages, contexts, assignments, jobs, outcomes, strict=True
-        ):
-            # `train_loss` is the name that Flower's QFedAvg looks for.
-            metrics = MetricRecord({"train_loss": outcome.loss, "num-examples": int(outcome.class_counts.sum())})
-            reply = Message(RecordDict({"arrays": to_record(outcome.weights), "metrics": metrics}), reply_to=message)
-            replies.append(
-                attach_report(
-                    message,
-                    reply,
-                    context,
-                    client_id=assignment.id,
-                    seconds=outcome.seconds,
-                    steps=outcome.steps,
-                    batch_size=outcome.batch_size,
-                    epochs=outcome.epochs,
-                    label_counts=_by_number(outcome.class_counts),
-                    optimizer="SGD",
-                    learning_rate=job.learning_rate,
-                )
-            )
-        return replies
+        assignments = list(map(take_assignment, messages))
+        jobs = list(map(self._job, messages, assignments))
+        return list(map(_trained, messages, contexts, assignments, jobs, train(self.setup, jobs)))
+
+    def _job(self, message: Message, assignment: Assignment) -> Job:
+        return Job(
+            weights=from_record(message.content.array_records["arrays"]),
+            indices=_pool(self.setup, "train", assignment.seed, self.setup.changed_at).indices(assignment.train),
+            batch_size=assignment.batch_size,
+            epochs=assignment.epochs,
+            seed=derive_seed(assignment.seed, "train", assignment.id, assignment.round),
+            learning_rate=self.factory.learning_rate * assignment.values.get("learning_rate", 1),
+            momentum=self.factory.momentum,
+            proximal_mu=float(str(message.content["config"].get("proximal-mu", 0.0))),
+        )
 
     def _evaluate(self, message: Message, context: Context) -> Message:
-        assignment = unseal(message)
+        assignment = take_assignment(message)
         indices = _pool(self.setup, "test", assignment.seed, self.setup.changed_at).indices(assignment.evaluate)
         started = time.perf_counter()
         score = evaluate(self.setup, from_record(message.content.array_records["arrays"]), indices)
         seconds = time.perf_counter() - started
-        metrics = MetricRecord(
-            {"accuracy": score.accuracy, "loss": score.loss, "num-examples": int(score.class_counts.sum())}
-        )
-        reply, counts = Message(RecordDict({"metrics": metrics}), reply_to=message), _by_number(score.class_counts)
+        metrics = {"accuracy": score.accuracy, "loss": score.loss, "num-examples": int(score.class_counts.sum())}
+        reply = Message(RecordDict({"metrics": MetricRecord({**metrics})}), reply_to=message)
+        counts = _by_number(score.class_counts)
         return attach_report(
             message, reply, context, client_id=assignment.id, seconds=seconds, eval_label_counts=counts
         )
 
 
+def _trained(message: Message, context: Context, assignment: Assignment, job: Job, outcome: Outcome) -> Message:
+    """The reply to a training message, with its report."""
+    # `train_loss` is the name that Flower's QFedAvg looks for.
+    metrics = MetricRecord({"train_loss": outcome.loss, "num-examples": int(outcome.class_counts.sum())})
+    return attach_report(
+        message,
+        Message(RecordDict({"arrays": to_record(outcome.weights), "metrics": metrics}), reply_to=message),
+        context,
+        client_id=assignment.id,
+        seconds=outcome.seconds,
+        steps=outcome.steps,
+        batch_size=outcome.batch_size,
+        epochs=outcome.epochs,
+        label_counts=_by_number(outcome.class_counts),
+        optimizer="SGD",
+        learning_rate=job.learning_rate,
+    )
+
+
 @lru_cache(2)
 def _pool(setup: Setup, split: str, seed: int, changed_at: int) -> SamplePool:
+    """A split's shuffled samples. `changed_at` is in the key so that a worker notices new data."""
     data = load_data(setup)
     samples = getattr(data, split)
     return SamplePool(samples.targets, data.classes, seed, samples.endless)

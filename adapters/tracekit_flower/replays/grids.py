@@ -1,4 +1,9 @@
-"""Who takes part: the plan's picks, imposed on whatever the server would have chosen."""
+"""The grids that make a server follow a plan.
+
+`ParticipationGrid` is the one that the server sees: it sends messages to the plan's clients. `DeliveryGrid` is next to
+the engine: it adds assignments, answers with the planned failures, and has each reply verified. The recorder's grid
+sits between the two.
+"""
 
 import json
 import os
@@ -20,7 +25,13 @@ from tracekit_flower.grid_wrapper import GridWrapper
 from tracekit_flower.recorder.client import REPORT_KEY
 from tracekit_flower.recorder.server.messages import phase_of, read_report, round_of
 from tracekit_flower.replays.verification import Verification
-from tracekit_flower.replays.workload import seal
+from tracekit_flower.replays.workload import add_assignment
+
+_CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
+NO_EVALUATION = "No evaluate function registered"
+"""What Flower raises in an app that only trains. Its server goes on, so a replay does too."""
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+Sent = tuple[Message, Assignment]
 
 
 class Participation:
@@ -36,7 +47,7 @@ class Participation:
         self.substitutes: dict[str, Message] = {}
         """Replies that the server gets in place of the recorded ones, by the id of the message that they answer."""
         self.failure: ReplayError | None = None
-        self.counts_from_zero = False
+        self._counts_from_zero = False
 
     def fail(self, reason: str) -> None:
         """Note why the run must stop. It is raised by `check`, once the recorder has seen the replies."""
@@ -75,19 +86,15 @@ class Participation:
     def addressed(self, messages: Sequence[Message]) -> list[Message]:
         """`messages`, going to the plan's nodes. A server that picked by means of its own is overruled here."""
         self.check()
-        if not messages or (phase := phase_of(messages[0])) is None:
+        phase = phase_of(messages[0]) if messages else None
+        if phase is None:
             return list(messages)
-        number = round_of(messages[0])
-        if number is None:
-            number = self.round + (phase == "train")
-        elif phase == "train" and (number == 0 or self.counts_from_zero):
-            self.counts_from_zero, number = True, number + 1
-        elif self.counts_from_zero:
-            number = self.round
-        is_new, nodes = self.enter(number, phase), [message.metadata.dst_node_id for message in messages]
-        if self.turns is None or (not is_new and set(nodes) <= self.turns.keys()):
+        number = self._round_of(messages[0], phase)
+        is_new = self.enter(number, phase)
+        nodes = {message.metadata.dst_node_id for message in messages}
+        if self.turns is None or (not is_new and nodes <= self.turns.keys()):
             return list(messages)
-        if is_new and set(nodes) == self.turns.keys():
+        if is_new and nodes == self.turns.keys():
             return sorted(messages, key=lambda message: self.plan.ids[self.clients[message.metadata.dst_node_id]])
         first = messages[0]
         if not is_new or any(
@@ -101,6 +108,16 @@ class Participation:
             self.check()
         kind, group = first.metadata.message_type, first.metadata.group_id
         return [Message(first.content, node, kind, group_id=group, ttl=first.metadata.ttl) for node in self.turns]
+
+    def _round_of(self, message: Message, phase: Phase) -> int:
+        """The plan's round for a message that may name none, or may count from 0."""
+        number = round_of(message)
+        if number is None:
+            return self.round + 1 if phase == "train" else self.round
+        if phase == "train" and (number == 0 or self._counts_from_zero):
+            self._counts_from_zero = True
+            return number + 1
+        return self.round if self._counts_from_zero else number
 
 
 class ParticipationGrid(GridWrapper):
@@ -127,20 +144,15 @@ class ParticipationGrid(GridWrapper):
         return received
 
 
-_CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
-NO_EVALUATION = "No evaluate function registered"
-"""What Flower raises in an app that only trains. Its server goes on, so a replay does too."""
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-Sent = tuple[Message, Assignment]
-
-
 class DeliveryGrid(GridWrapper):
+    """The grid next to the engine."""
+
     def __init__(self, inner: Grid, participation: Participation, verification: Verification) -> None:
         super().__init__(inner)
         self.participation, self.verification = participation, verification
         self._pushed: dict[str, Sent] = {}
         self._staged: dict[str, Message] = {}
-        self._weighed = 0
+        self._memory_checked_in = 0
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
@@ -179,16 +191,16 @@ class DeliveryGrid(GridWrapper):
             elif phase and not assignment.samples(phase):
                 staged.append(self._idle(message, assignment))
             else:
-                if phase == "train" and self._weighed != run.round:
+                if phase == "train" and self._memory_checked_in != run.round:
                     self._check_memory(message)
-                seal(message, assignment)
+                add_assignment(message, assignment)
                 live.append((message, assignment))
         return live, staged
 
     def _check_memory(self, message: Message) -> None:
-        """A strategy gets a round's replies all at once, and each is about as large as the model that was sent."""
+        """Stop if the round's replies would not fit. A strategy gets them all at once, each as large as the model."""
         run = self.participation
-        self._weighed = run.round
+        self._memory_checked_in = run.round
         clients = sum(turn.status == "ok" for turn in (run.turns or {}).values())
         size = sum(len(array.data) for record in message.content.array_records.values() for array in record.values())
         if clients * size > _MEMORY * 3 / 4:
@@ -199,7 +211,7 @@ class DeliveryGrid(GridWrapper):
             run.check()
 
     def _idle(self, message: Message, assignment: Assignment) -> Message:
-        """Apps and strategies divide by the number of samples, so a client with none is recorded but never run."""
+        """The recorder's reply for a client with no samples. The server gets an error, since apps divide by 0."""
         refusal = error_reply(message, RAISED, "This client has no samples.")
         self.participation.substitutes[message.metadata.message_id] = refusal
         values = {scalar.field: assignment.values[scalar.field] for scalar in SCALARS if not scalar.relative}
@@ -218,7 +230,7 @@ class DeliveryGrid(GridWrapper):
             self.verification.note("evaluate", "The app's client has no evaluate function, so evaluation turns fail.")
         else:
             samples = counted(assignment.samples("train"), "sample")
-            work = f", training on {samples}" * (phase == "train")
+            work = f", training on {samples}" if phase == "train" else ""
             self.participation.fail(
                 f"Client {assignment.id} failed in round {assignment.round}{work}:\n{reply.error.reason}"
             )

@@ -1,4 +1,4 @@
-"""Flower's built-in strategies by name, as in `--strategy fedprox:mu=0.1`."""
+"""Flower's built-in strategies by name, as in `--strategy fedprox:mu=0.1`, and putting one in an app's place."""
 
 import copy
 import inspect
@@ -16,8 +16,14 @@ from tracekit.wording import counted
 
 log = logging.getLogger("tracekit")
 _ALIASES = {"mu": "proximal_mu"}
-_SCALARS = (bool, int, float, str)
+_PLAIN_TYPES = (bool, int, float, str)
 _ABSTRACT = ("Strategy", "Result", "FedOpt")
+# What the app says about who takes part, how records are named and how results are reported. Settings of the
+# algorithm itself, such as a server's learning rate, mean something else to another algorithm.
+_KEPT = ("fraction_", "min_", "on_", "accept_failures", "initial_parameters", "evaluate_fn")
+_KEPT_ENDINGS = ("_key", "_aggr_fn", "_aggregation_fn")
+# A subclass that changes only these can be replaced without loss.
+_HARMLESS = {"__init__", "__repr__", "__str__", "summary"}
 
 
 def _classes(legacy: bool) -> dict[str, type]:
@@ -35,7 +41,8 @@ class StrategyChoice:
     options: Mapping[str, str]
 
     def __str__(self) -> str:
-        return self.name + ":" * bool(self.options) + ",".join(f"{key}={value}" for key, value in self.options.items())
+        options = ",".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.name}:{options}" if options else self.name
 
     @property
     def proximal_mu(self) -> float:
@@ -52,19 +59,19 @@ class StrategyChoice:
         arguments = {key: value for key, value in kept.items() if key in parameters}
         arguments.update({key: self._typed(key, parameters) for key in self.options})
         for key in parameters.keys() - arguments.keys():
-            if parameters[key].default is inspect.Parameter.empty and parameters[key].annotation in _SCALARS:
+            if parameters[key].default is inspect.Parameter.empty and parameters[key].annotation in _PLAIN_TYPES:
                 raise TracekitError(f"{self.name} needs a value for {key}, as in --strategy {self.name}:{key}=VALUE.")
         try:
             strategy = classes[self.name](**arguments)
         except (TypeError, ValueError) as error:
             raise TracekitError(f"Flower cannot make the strategy {self}: {error}") from error
         if not legacy:
-            strategy.aggregate_train = _outspoken(strategy.aggregate_train, self.name)
+            strategy.aggregate_train = _warning_of_skips(strategy.aggregate_train, self.name)
         return strategy
 
     def _typed(self, key: str, parameters: Mapping[str, inspect.Parameter]) -> Any:
         types = {name: parameter.annotation for name, parameter in parameters.items()}
-        usable = [name for name, kind in types.items() if any(kind in (plain, plain | None) for plain in _SCALARS)]
+        usable = [name for name, kind in types.items() if any(kind in (plain, plain | None) for plain in _PLAIN_TYPES)]
         # Who takes part is the plan's business, so a strategy's own sampling options would be ignored.
         usable = [name for name in usable if not name.startswith(("fraction_", "min_"))]
         if key not in usable:
@@ -77,14 +84,16 @@ class StrategyChoice:
             raise TracekitError(f"In the strategy {self}, {key}: {error.errors()[0]['msg']}.") from error
 
 
-def _outspoken(aggregate: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Bulyan skips a round that has too few clients, and says so only in Flower's log, which a replay hides."""
+def _warning_of_skips(aggregate: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """`aggregate`, with a warning if it skips a round. Bulyan does, and says so only in Flower's hidden log."""
     told = False
 
     def aggregate_train(server_round: int, replies: Iterable[Message]) -> Any:
         nonlocal told
-        arrays, metrics = aggregate(server_round, replies := list(replies))
-        if arrays is None and not told and (trained := sum(not reply.has_error() for reply in replies)):
+        replies = list(replies)
+        arrays, metrics = aggregate(server_round, replies)
+        trained = sum(not reply.has_error() for reply in replies)
+        if arrays is None and trained and not told:
             told = True
             few = counted(trained, "client")
             log.warning("%s leaves the model as it is in rounds such as %s, with only %s.", name, server_round, few)
@@ -104,7 +113,8 @@ def parse_strategy(text: str) -> StrategyChoice:
         key = key.strip().lower().replace("-", "_")
         options[_ALIASES.get(key, key)] = value.strip()
     choice = StrategyChoice(name.strip().lower().replace("-", "").replace("_", ""), options)
-    if choice.name not in (names := {**_classes(legacy=False), **_classes(legacy=True)}):
+    names = {**_classes(legacy=False), **_classes(legacy=True)}
+    if choice.name not in names:
         raise TracekitError(f"Flower has no strategy {name.strip()!r}. Choose from: {', '.join(names)}.")
     if choice.name == "fedprox":
         try:
@@ -114,14 +124,6 @@ def parse_strategy(text: str) -> StrategyChoice:
         if not usable:
             raise TracekitError("fedprox needs a weight of 0 or more for its proximal term, as in fedprox:mu=0.1.")
     return choice
-
-
-# What the app says about who takes part, how records are named and how results are reported. Settings of the
-# algorithm itself, such as a server's learning rate, mean something else to another algorithm.
-_KEPT = ("fraction_", "min_", "on_", "accept_failures", "initial_parameters", "evaluate_fn")
-_KEPT_ENDINGS = ("_key", "_aggr_fn", "_aggregation_fn")
-# A subclass that changes only these can be replaced without loss.
-_HARMLESS = {"__init__", "__repr__", "__str__", "summary"}
 
 
 def swapped(own: Any, choice: StrategyChoice, legacy: bool, parameters: Callable[[], Any] | None = None) -> Any:
@@ -142,6 +144,7 @@ def swapped(own: Any, choice: StrategyChoice, legacy: bool, parameters: Callable
 
 
 def _own_code(strategy: Any) -> str:
+    """The names of the methods of `strategy` that the app wrote."""
     kinds = [
         kind for kind in type(strategy).__mro__ if kind.__module__.partition(".")[0] not in ("flwr", "abc", "builtins")
     ]

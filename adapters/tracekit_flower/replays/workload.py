@@ -1,15 +1,23 @@
-"""What a replay needs from the thing that it trains: the built-in app, or the user's own."""
+"""What a replay needs from a workload, the built-in app or the user's own, and how a client gets its assignment.
+
+The assignment travels as one extra record, which the client removes before the app or its mods see the message. So
+nodes hold no plan and share no disk with the server, and every engine runs a replay in the same way.
+"""
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
+
+if TYPE_CHECKING:
+    from tracekit.planning import Plan
+
+KEY = "tracekit.assignment"
 
 
 class Workload(Protocol):
@@ -21,39 +29,36 @@ class Workload(Protocol):
     def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
         """Samples by class name, in the order of the class numbers: for training, and for evaluation."""
 
-    def label_names(self, plan: Plan) -> Mapping[str, str]:
+    def label_names(self, plan: "Plan") -> Mapping[str, str]:
         """The trace's label for each label that the clients will report."""
 
-    def client(self, plan: Plan) -> Callable[[], ClientApp]:
-        """A small, picklable maker of the ClientApp, which unseals each message, obeys it and reports what it did."""
+    def client(self, plan: "Plan") -> Callable[[], ClientApp]:
+        """A small, picklable maker of the ClientApp, which obeys each message's assignment and reports what it did."""
 
-    def serve(self, grid: Grid, plan: Plan) -> object:
+    def serve(self, grid: Grid, plan: "Plan") -> object:
         """Run the ServerApp for `plan.rounds` rounds."""
 
     def advice(self, factor: str) -> str:
-        """How to wire up a factor that did not take effect, or "volume,labels" for both of those.
+        """What to change so that a factor takes effect.
 
-        Also for "evaluation" and "steps", if only that part of one did not, and for "steering": why the clients'
-        samples cannot be chosen at all, which is empty if they can.
+        `factor` may also be "volume,labels" for both of those; "evaluation" or "steps" for that part of one; or
+        "steering" for why the clients' samples cannot be chosen at all, which is empty if they can.
         """
 
 
-KEY = "tracekit.assignment"
-
-
-def seal(message: Message, assignment: Assignment) -> None:
+def add_assignment(message: Message, assignment: Assignment) -> None:
     """Add `assignment` to `message`, leaving alone the content that it may share with other messages."""
     message.content = RecordDict({**message.content, KEY: ConfigRecord({"json": json.dumps(vars(assignment))})})
 
 
-def unseal(message: Message) -> Assignment:
+def take_assignment(message: Message) -> Assignment:
     """Take the assignment out of `message`."""
-    assignment = peek(message)
+    assignment = assignment_in(message)
     del message.content[KEY]
     return assignment
 
 
-def peek(message: Message) -> Assignment:
+def assignment_in(message: Message) -> Assignment:
     """The assignment in `message`, which keeps it."""
     fields = json.loads(str(message.content[KEY]["json"]))
     for split in ("train", "evaluate"):

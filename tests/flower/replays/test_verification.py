@@ -132,8 +132,8 @@ def test_timing_is_verified_through_what_ifs_and_evaluation(settings):
 
 
 def test_a_client_that_answers_for_another_stops_the_replay(monkeypatch):
-    unseal = builtin.unseal
-    monkeypatch.setattr(builtin, "unseal", lambda message: replace(unseal(message), id="south"))
+    take_assignment = builtin.take_assignment
+    monkeypatch.setattr(builtin, "take_assignment", lambda message: replace(take_assignment(message), id="south"))
     with pytest.raises(ReplayError, match=r"participation did not.*client south answered in place of client"):
         replay(TIMED, only="participation", **QUICK)
 

@@ -127,7 +127,7 @@ class _Client:
 
     def _handle(self, message: Message, given: Context) -> Message:
         maker, phase = self.maker, work_of(message)
-        assignment = workload.unseal(message) if workload.KEY in message.content else None
+        assignment = workload.take_assignment(message) if workload.KEY in message.content else None
         client = assignment.index if assignment else int(given.node_config["partition-id"])
         self._call = _Call(self, phase, assignment, self._shelf_of(client)) if assignment and phase else None
         context = maker.configs.context(given, client, maker.survey.alone or bool(self._call and self._call.unsteered))
