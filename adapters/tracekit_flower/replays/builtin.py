@@ -24,7 +24,7 @@ from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.recorder.updates import view
 from tracekit_flower.replays.strategies import StrategyChoice
 from tracekit_flower.replays.workload import assignment_in, take_assignment
-from tracekit_torch import Job, Outcome, Setup, evaluate, initial_weights, load_data, train
+from tracekit_torch import Job, JobOutcome, Setup, evaluate, initial_weights, load_data, train
 
 if TYPE_CHECKING:  # Workers run only the client, and should not wait for SciPy.
     from tracekit.planning import Plan
@@ -215,7 +215,7 @@ class BuiltinClient(ClientApp):
         )
 
 
-def _trained(message: Message, context: Context, assignment: Assignment, job: Job, outcome: Outcome) -> Message:
+def _trained(message: Message, context: Context, assignment: Assignment, job: Job, outcome: JobOutcome) -> Message:
     """The reply to a training message, with its report."""
     # `train_loss` is the name that Flower's QFedAvg looks for.
     metrics = MetricRecord({"train_loss": outcome.loss, "num-examples": int(outcome.class_counts.sum())})
