@@ -5,7 +5,7 @@ from tests.flower.replays.app.building import CONFIG, PLAIN_DATA, build, edited,
 from tracekit import Trace, plan
 from tracekit.errors import TracekitError
 from tracekit.planning.factors import BATCH_SIZE, EPOCHS
-from tracekit_flower.config import parse_overrides, partition_ids, read_node_configs
+from tracekit_flower.config import files_named, parse_overrides, partition_ids, read_node_configs
 from tracekit_flower.project import read_project
 from tracekit_flower.replays.app.keys import ROUNDS, keys_of
 from tracekit_flower.replays.app.workload import AppWorkload
@@ -41,6 +41,12 @@ def test_node_configs_come_from_pairs_placeholders_and_a_table_for_each_client(t
     assert nodes.of("south", 1) == {"path": "own", "shard": 1}
     with pytest.raises(TracekitError, match="tables for south, but the fleet has no such client"):
         read_node_configs(file, ["north"])
+
+
+def test_only_the_names_of_toml_files_count_as_files(tmp_path):
+    assert files_named(["lr=0.1", "path=a.toml", "b.toml"]) == ["b.toml"]
+    assert files_named(tmp_path) == [tmp_path]
+    assert files_named({"c.toml": 1}) == files_named(None) == []
 
 
 def test_clients_that_are_numbered_from_zero_keep_their_number_as_partition_id():
