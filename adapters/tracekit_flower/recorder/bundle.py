@@ -22,8 +22,8 @@ _PACKED = (".py", ".toml", ".md", ".yaml", ".yml", ".json", ".jsonl", ".gitignor
 _CLIENT = '''"""The app's own ClientApp, recorded."""
 
 import sys
+from importlib import import_module
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from types import ModuleType
 
 from tracekit_bundle.tracekit_flower.recorder.client import declare, record_client
@@ -36,19 +36,19 @@ if "tracekit_flower" not in sys.modules and find_spec("tracekit_flower") is None
     stand_in = sys.modules["tracekit_flower"] = ModuleType("tracekit_flower")
     vars(stand_in).update(declare=declare, record=record, record_metrics=lambda metrics: None)
 
-app = record_client(resolve_name({reference!r}), **{options!r})
+app = record_client(import_module({module!r}).{attribute}, **{options!r})
 '''
 
 _SERVER = '''"""The app's own ServerApp, recorded."""
 
-from pkgutil import resolve_name
+from importlib import import_module
 
 try:
     from tracekit_flower.recorder.status import reporting
 except ImportError as error:
     raise ImportError("The SuperLink's Python needs fl-tracekit, to write the trace.") from error
 
-app = reporting(resolve_name({reference!r}), **{options!r})
+app = reporting(import_module({module!r}).{attribute}, **{options!r})
 '''
 
 
@@ -72,7 +72,9 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
     package, components = target / PACKAGE, settings["components"]
     vendor(package)
     for name, source, options in (("clientapp", _CLIENT, client), ("serverapp", _SERVER, server)):
-        (package / f"{name}.py").write_text(source.format(reference=components[name], options=dict(options)), "utf-8")
+        module, attribute = components[name].split(":")
+        code = source.format(module=module, attribute=attribute, options=dict(options))
+        (package / f"{name}.py").write_text(code, "utf-8")
         components[name] = f"{PACKAGE}.{name}:app"
     if isinstance(settings.get("fab-include"), list):
         settings["fab-include"].append(f"{PACKAGE}/**/*.py")
