@@ -1,4 +1,4 @@
-"""The writes that Python itself can see, for systems whose kernel cannot hold them up."""
+"""Intercepting writes with Python's audit hooks, on systems without seccomp notifications."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tracekit_flower.confinement.rules import Action, Rules, opening
+from tracekit_flower.confinement.rules import Action, Rules, action_of_open
 
 # What each of Python's audit events does to a path, with the places of that path and of its folder's descriptor.
 _EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
@@ -27,7 +27,6 @@ _EVENTS: dict[str, list[tuple[Action, int, int | None]]] = {
     "os.utime": [(Action.CHANGE, 0, 3)],
     "shutil.rmtree": [(Action.CHANGE, 0, 1)],
 }
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _installed = False
 
 
@@ -36,29 +35,30 @@ def confine(rules: Rules) -> None:
     global _installed
     if _installed:
         return
-    _installed, judging = True, threading.local()
+    _installed = True
+    thread = threading.local()
 
     def check(action: Action, name: Any, folder: int | None = None) -> None:
-        if not isinstance(name, str | bytes | os.PathLike) or vars(judging):  # The rules write too.
+        if not isinstance(name, str | bytes | os.PathLike) or getattr(thread, "judging", False):  # The rules write too.
             return
         path = Path(os.fsdecode(name))
         if folder not in (None, -1):
             path = Path(f"/dev/fd/{folder}") / path
         if action is not Action.REMOVE and str(path) in ("/dev/stdout", "/dev/stderr"):
             return
-        judging.now = True
+        thread.judging = True
         try:
             error = rules.judge(action, path.absolute())
         finally:
-            del judging.now
+            thread.judging = False
         if error:
             raise OSError(error, os.strerror(error), str(path))
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             name, _, flags = arguments
-            if flags & _WRITING and not flags & os.O_DIRECTORY and not isinstance(name, int):
-                check(opening(name, flags), name)
+            if not isinstance(name, int) and (action := action_of_open(name, flags)):
+                check(action, name)
         elif event == "sqlite3.connect":
             name = os.fsdecode(arguments[0])
             address = urlsplit(name if name.startswith("file:") else "")
@@ -68,12 +68,12 @@ def confine(rules: Rules) -> None:
             for action, path, folder in _EVENTS[event]:
                 check(action, arguments[path], None if folder is None else arguments[folder])
 
-    sys.addaudithook(hear)
+    sys.addaudithook(on_event)
     _watch_libraries(check)
 
 
 def _watch_libraries(check: Callable[[Action, Any], None]) -> None:
-    """These two open their files in C, and are how apps save their models."""
+    """Check `h5py.File` and `torch.save`, which open their files in C, and are how apps save their models."""
     import h5py
 
     open_file = h5py.File.__init__

@@ -1,4 +1,4 @@
-"""A stand-in for an app's folder. Relative paths lead to the same files, but what is written stays out of it."""
+"""A temporary copy of an app's folder, in which relative paths resolve as usual and writes change no original."""
 
 import ctypes
 import os
@@ -23,7 +23,7 @@ _MOST_FILES, MOST_BYTES = 1000, 512 << 20
 MOST_ENTRIES = 20_000
 """A folder outside the app's is mirrored when something in it is written, unless it holds more than this."""
 _LEAST_DOWNLOAD = 1 << 20
-_HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Mirror:
@@ -35,10 +35,13 @@ class Mirror:
 
     def __init__(self, app: Path, allowed: Iterable[Path] = (), within: Path | None = None) -> None:
         self.app, self.allowed = app, tuple(allowed)
-        self.top = _claim(app, within or Path(tempfile.gettempdir()).resolve())
+        # The same name each time if it is free, as libraries cache what they derive from a file under its path.
+        name = f"{PREFIX}{derive_seed(0, str(app)) % 16**8:08x}"
+        self.top = claim_folder((within or Path(tempfile.gettempdir()).resolve()) / name, mode=0o700)
         self.temporary = self.top / "tmp"
         """For the app's temporary files, which are no results."""
-        self._root, self._token = self.top / "root", self.top / secrets.token_hex(8)
+        self._root = self.top / "root"
+        self._token = self.top / secrets.token_hex(8)
         self._cleaner: ProcessGroup | None = ProcessGroup(self.top)
         self._remove: weakref.finalize | None = weakref.finalize(self, _remove, self.top, self._cleaner, os.getpid())
         self._copies: dict[Path, tuple[int, int] | None] = {}
@@ -82,7 +85,10 @@ class Mirror:
             self._mirror(target, spare)
             _exchange(spare, link)
         elif target.exists():
-            spare.touch() if emptied else shutil.copy2(target, spare)
+            if emptied:
+                spare.touch()
+            else:
+                shutil.copy2(target, spare)
             spare.replace(link)
         else:
             link.unlink()
@@ -90,7 +96,10 @@ class Mirror:
 
     def written(self) -> list[Path]:
         """The files that are new or changed, and the links to outside files that the app has renamed or copied."""
-        return [file for file in files_of(self._root) if self._was_written(file)]
+        # Each level is listed by itself, since the app's folder, or one above it, may look like an environment.
+        levels = [folder for folder in (self.folder, *self.folder.parents) if folder.is_relative_to(self._root)]
+        files = (file for level in levels for file in files_of(level, lambda path: path not in levels))
+        return list(filter(self._was_written, files))
 
     def clean(self) -> "Mirror":
         """This mirror if nothing was written to it, or else a new one inside it that has only its downloads.
@@ -109,7 +118,7 @@ class Mirror:
         for names in additions.values():
             if sum((self._root / name).stat().st_size for name in names) >= _LEAST_DOWNLOAD:
                 for name in names:
-                    fresh._add(name, self._root / name)
+                    fresh._add_download(name, self._root / name)
         return fresh
 
     def collect(self, files: Iterable[Path], output: Path) -> None:
@@ -137,8 +146,8 @@ class Mirror:
             self._remove.detach()
             self._cleaner.close()
 
-    def _add(self, name: Path, file: Path) -> None:
-        """Give `file` a second name here. Its folders must be ours, and no links to the user's."""
+    def _add_download(self, name: Path, file: Path) -> None:
+        """Hard-link `file` into this mirror, unless that would put it in one of the user's folders."""
         for folder in (self._root / parent for parent in reversed(name.parents)):
             if folder.is_symlink() and not folder.resolve().is_relative_to(self.top) and not self.take_over(folder):
                 return
@@ -151,11 +160,10 @@ class Mirror:
             target = file.parent / file.readlink()
             is_moved = target != original and os.path.realpath(target) != os.path.realpath(original)
             return is_moved and not target.is_relative_to(self.top) and target.is_file()
-        if not file.is_file():
-            return False
-        return _stamp(file) not in (self._copies.get(file), _stamp(original))
+        return file.is_file() and _stamp(file) not in (self._copies.get(file), _stamp(original))
 
     def _link_surroundings(self) -> None:
+        """Fill the folders above the app's with links."""
         for real, here in zip(self.app.parents, self.folder.parents, strict=False):
             with suppress(PermissionError):
                 for entry in real.iterdir():
@@ -179,6 +187,7 @@ class Mirror:
 
 
 def _stays_a_link(path: Path) -> bool:
+    """Whether this is a link of the user's, other than one to code, which is copied."""
     return path.is_symlink() and not (path.suffix == ".py" and path.is_file())
 
 
@@ -201,7 +210,7 @@ def _files_to_copy(paths: Iterable[Path]) -> list[Path]:
 def _exchange(folder: Path, link: Path) -> None:
     """Put `folder` in the place of `link`, through which other processes may be reading: in one step, if possible."""
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    if exchange is None or exchange(_HERE, bytes(folder), _HERE, bytes(link), _EXCHANGE):
+    if exchange is None or exchange(_AT_FDCWD, bytes(folder), _AT_FDCWD, bytes(link), _RENAME_EXCHANGE):
         link.unlink()
         folder.rename(link)
 
@@ -212,11 +221,6 @@ def _stamp(file: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
-
-
-def _claim(app: Path, folder: Path) -> Path:
-    """The same name each time if it is free, because libraries cache what they derive from a file under its path."""
-    return claim_folder(folder / f"{PREFIX}{derive_seed(0, str(app)) % 16**8:08x}", mode=0o700)
 
 
 def _remove(top: Path, cleaner: ProcessGroup, owner: int) -> None:

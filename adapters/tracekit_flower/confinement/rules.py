@@ -14,14 +14,14 @@ from typing import NamedTuple
 from tracekit.errors import ReplayError
 from tracekit_flower.confinement.mirror import Mirror
 
-# The folders that libraries look after themselves, rewriting what is there: in the home, in its cache, or by variable.
+# Caches in which libraries may change anything: in the home folder, in its cache folder, or named by a variable.
 _CACHES = (".nv", ".triton")
 _CACHES_IN_XDG = ("huggingface", "matplotlib", "torch", "torch_extensions")
 _CACHE_VARIABLES = (
     *("$HF_HOME/hub", "$HF_HOME/datasets", "$HF_HOME/modules", "$HF_HOME/xet", "$TORCH_HOME/hub"),
     *("$HF_HUB_CACHE", "$HF_DATASETS_CACHE", "$HF_XET_CACHE", "$TORCHINDUCTOR_CACHE_DIR", "$TRITON_CACHE_DIR"),
 )
-# Those that take downloads, and may hold the user's own files too.
+# Download folders take only new files, since they may hold the user's own too.
 _DOWNLOADS = ("nltk_data", "scikit_learn_data", "tensorflow_datasets", "Library/Caches")
 _DOWNLOAD_VARIABLES = (
     *("$HF_HOME", "$TORCH_HOME", "$KERAS_HOME", "$FLWR_HOME", "$MPLCONFIGDIR"),
@@ -48,13 +48,16 @@ class Action(Enum):
     """Opens it to read and write. SQLite does so with every database, and makes do with reading if it must."""
 
 
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MOST_NAMED = 5
-_ON_THE_ENTRY = (Action.CREATE, Action.REMOVE, Action.REPLACE)
+_NOT_FOLLOWING_LINKS = (Action.CREATE, Action.REMOVE, Action.REPLACE)
 _NEED_A_FILE = (Action.REMOVE, Action.LINK, Action.CHANGE)
 
 
-def opening(path: Path, flags: int) -> Action:
-    """What opening `path` for writing, with the `flags` of `os.open`, does."""
+def action_of_open(path: Path, flags: int) -> Action | None:
+    """What `os.open` with these `flags` does to `path`, if anything."""
+    if not flags & WRITING_FLAGS or flags & os.O_DIRECTORY:  # That is part of O_TMPFILE, for a file without a name.
+        return None
     if flags & os.O_CREAT and flags & os.O_EXCL:
         return Action.CREATE
     if flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND) and os.path.exists(path):  # noqa: PTH110
@@ -76,14 +79,15 @@ class Rules:
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
         self._refusals = mirror.top / "refusals"
-        home, temporary = Path.home(), Path(tempfile.gettempdir())
+        home = Path.home()
+        temporary = Path(tempfile.gettempdir())
         xdg = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
         caches = [home / name for name in _CACHES] + [xdg / name for name in _CACHES_IN_XDG]
         caches += [*temporary.glob("torchinductor_*"), Path(os.environ.get("RAY_TMPDIR", temporary), "ray")]
         caches += _named_by(_CACHE_VARIABLES)
         caches = [cache.resolve() for cache in caches]
-        # A variable may name a folder that also holds the user's own files.
         self._home = home.resolve()
+        # A variable may name a folder that also holds the user's own files.
         own = (mirror.app, self._home, Path.cwd())
         self._caches = [cache for cache in caches if not any(folder.is_relative_to(cache) for folder in own)]
         others = [xdg, Path("/dev/shm"), *(home / name for name in _DOWNLOADS), *_named_by(_DOWNLOAD_VARIABLES)]
@@ -96,24 +100,24 @@ class Rules:
             return 0
         if action is Action.LINK:
             return errno.EXDEV  # As between two disks, so the caller copies the file.
-        if "__pycache__" not in real.parts and not _serves_a_database(real):  # Their writers make do without.
+        if "__pycache__" not in real.parts and not _is_sqlite_companion(real):  # Their writers make do without.
             with self._refusals.open("a") as file:
-                file.write(json.dumps(_Refusal(str(real), str(self._to_allow(action, real)), action.name)) + "\n")
+                file.write(json.dumps(_Refusal(str(real), str(self._path_to_allow(action, real)), action.name)) + "\n")
         return errno.EACCES
 
     def bring_in(self, action: Action, path: Path) -> Path | None:
-        """Have `action` on `path` land in the mirror, if it must and can. If it cannot, return what it would change."""
-        follows = action not in _ON_THE_ENTRY
+        """Replace the links through which `action` would leave the mirror. If it still would, return its real path."""
+        follows = action not in _NOT_FOLLOWING_LINKS
         while True:
             real = _resolved(path, follows)
             if _is_harmless(action, real) or self._may_change(real):
                 return None
-            link = None if "__pycache__" in real.parts else self._way_out(path, follows)
+            link = None if "__pycache__" in real.parts else self._outward_link(path, follows)
             if link is None or not self.mirror.take_over(link, emptied=action is Action.OVERWRITE):
                 return real
 
     def refusal(self, failure: BaseException | None = None) -> ReplayError | None:
-        """The error for the first write that was refused, if the app meant it or has come to a `failure` since."""
+        """The error that names the refused writes. Files that were only opened for update count after a `failure`."""
         refusals = self._refused()
         certain = [refusal for refusal in refusals if refusal.action != Action.UPDATE.name]
         if not (certain or (refusals and isinstance(failure, ReplayError))):
@@ -135,8 +139,8 @@ class Rules:
         lines = self._refusals.read_text().splitlines() if self._refusals.exists() else []
         return [_Refusal(*json.loads(line)) for line in lines]
 
-    def _to_allow(self, action: Action, real: Path) -> Path:
-        """A new name may differ in the next run, and one removal is seldom alone, so those take their whole folder."""
+    def _path_to_allow(self, action: Action, real: Path) -> Path:
+        """What to suggest for `--allow-write`: the path, or its folder if it is new or removed, as more will follow."""
         holds_more = any(
             folder.is_relative_to(real.parent) for folder in (self.mirror.app, self.mirror.top, self._home)
         )
@@ -144,6 +148,7 @@ class Rules:
         return real.parent if is_one_of_many and not holds_more else real
 
     def _may_change(self, real: Path) -> bool:
+        """Whether `real` is in the mirror, in a place that the user allows, or in a library's own cache."""
         if real.is_relative_to(self.mirror.top) or real.is_relative_to("/proc") or self.mirror.allows(real):
             return True
         # Ray's driver keeps its logs wherever a running cluster keeps its own.
@@ -151,23 +156,23 @@ class Rules:
         return any(map(real.is_relative_to, self._caches)) or any(of_ray)
 
     def _may_add(self, real: Path) -> bool:
-        """Other caches and libraries' settings, which are in hidden folders, take new files and keep their old ones."""
+        """Whether `real` is new, and in a download folder or a hidden one of the home, as for libraries' settings."""
         if not os.path.lexists(real) and any(cache.is_relative_to(real) for cache in self._for_new_files):
             return True
-        if _serves_a_database(real):
+        if _is_sqlite_companion(real):
             return self.mirror.is_new(real)
         is_hidden = real.is_relative_to(self._home) and str(real.relative_to(self._home)).startswith(".")
         is_cache = is_hidden or any(map(real.is_relative_to, self._for_new_files))
         return is_cache and real != self._home and (self.mirror.is_new(real) or real.suffix == ".lock")
 
-    def _way_out(self, path: Path, follows: bool) -> Path | None:
+    def _outward_link(self, path: Path, follows: bool) -> Path | None:
         """The link through which `path` first leaves the mirror."""
         top = self.mirror.top
         for start in [*reversed(path.parents), *([path] if follows else [])]:
             entry = _resolved(start, follows=False)
             if entry.is_relative_to(top) and not _resolved(entry, follows=True).is_relative_to(top):
                 target = entry.parent / entry.readlink()
-                return self._way_out(target, follows=True) or entry
+                return self._outward_link(target, follows=True) or entry
         return None
 
 
@@ -177,7 +182,7 @@ def _named_by(variables: Iterable[str]) -> list[Path]:
     return [Path(os.environ[name], below).expanduser() for name, _, below in parts if os.environ.get(name)]
 
 
-def _serves_a_database(real: Path) -> bool:
+def _is_sqlite_companion(real: Path) -> bool:
     """Whether this is one of the two files that SQLite may keep beside a database, even if it only reads that."""
     return real.name.endswith(("-wal", "-shm")) and real.with_name(real.name[:-4]).is_file()
 
@@ -196,6 +201,6 @@ def _is_harmless(action: Action, real: Path) -> bool:
         return action in _NEED_A_FILE or not real.parent.is_dir()
     except OSError:
         return True
-    if action in _ON_THE_ENTRY:
+    if action in _NOT_FOLLOWING_LINKS:
         return action is Action.CREATE
     return stat.S_ISCHR(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)

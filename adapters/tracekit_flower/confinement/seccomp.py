@@ -18,10 +18,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tracekit_flower.confinement.rules import Action, opening
+from tracekit_flower.confinement.rules import WRITING_FLAGS, Action, action_of_open
 
 
-class _Named(NamedTuple):
+class _PathArgument(NamedTuple):
     """A path that a call names, by the places of its arguments. With no `path`, `folder` is the file's descriptor."""
 
     action: Action | None
@@ -30,17 +30,17 @@ class _Named(NamedTuple):
     path: int | None
 
 
-def _plain(action: Action | None, path: int = 0) -> _Named:
-    return _Named(action, None, path)
+def _plain(action: Action | None, path: int = 0) -> _PathArgument:
+    return _PathArgument(action, None, path)
 
 
-def _at(action: Action | None, folder: int = 0) -> _Named:
-    return _Named(action, folder, folder + 1)
+def _at(action: Action | None, folder: int = 0) -> _PathArgument:
+    return _PathArgument(action, folder, folder + 1)
 
 
-_DESCRIPTOR = _Named(Action.CHANGE, 0, None)
+_DESCRIPTOR = _PathArgument(Action.CHANGE, 0, None)
 # Each call's numbers on x86-64 and on ARM64, which has fewer.
-_CALLS: dict[str, tuple[int, int | None, list[_Named]]] = {
+_CALLS: dict[str, tuple[int, int | None, list[_PathArgument]]] = {
     "open": (2, None, [_plain(None)]),
     "openat": (257, 56, [_at(None)]),
     "creat": (85, None, [_plain(Action.OVERWRITE)]),
@@ -80,16 +80,15 @@ _CALLS: dict[str, tuple[int, int | None, list[_Named]]] = {
 # These get the answer of an older kernel, so their callers fall back on the ones above: io_uring_setup, openat2,
 # and everything from fchmodat2 on.
 _MISSING, _FIRST_NEW = (425, 437), 452
-# For each processor: its column above, its name in the kernel's terms, and the number of the call `seccomp`.
-_MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
+# For each processor: its name in the kernel's terms, and the number of the call `seccomp`.
+_MACHINES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
 _NO_NEW_PRIVILEGES, _SET_FILTER, _KEEP_SPECULATION, _NEW_LISTENER, _CONTINUE = 38, 1, 4, 8, 1
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
-_HERE, _LONGEST_PATH = -100, 4096
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_AT_FDCWD, _LONGEST_PATH = -100, 4096
 _OWN_OUTPUT = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/[12]")
 _OWN_PROCESS = re.compile(r"^/proc/(self|thread-self)(?=/)|^/dev(?=/fd/)")
 
@@ -111,25 +110,31 @@ def confine() -> int | None:
 
     None means that the system refused, as it does where a container's runtime is watching already.
     """
-    _, architecture, call = _MACHINES[platform.machine()]
-    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
-    program += [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _FIRST_NEW), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
-    for number in _MISSING:
-        program += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
-    for number, (first, *_) in _calls().items():
-        block = [(_RETURN, 0, 0, _NOTIFY)]
-        if first.action is None and first.path is not None:  # Opening for reading is not held up.
-            flags = 16 + 8 * (first.path + 1)
-            block = [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, _WRITING), *block, (_RETURN, 0, 0, _ALLOW)]
-        program += [(_IF_EQUAL, 0, len(block), number), *block]
-    program.append((_RETURN, 0, 0, _ALLOW))
-
+    architecture, call = _MACHINES[platform.machine()]
+    program = _filter(architecture)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     libc = ctypes.CDLL(None)
     libc.prctl(*map(ctypes.c_ulong, (_NO_NEW_PRIVILEGES, 1, 0, 0, 0)))
     listener = libc.syscall(*map(ctypes.c_long, (call, _SET_FILTER, _NEW_LISTENER | _KEEP_SPECULATION)), header)
     return listener if listener >= 0 else None
+
+
+def _filter(architecture: int) -> list[tuple[int, int, int, int]]:
+    """The BPF program, as lines of: operation, lines to skip if true, lines to skip if false, operand."""
+    allow = (_RETURN, 0, 0, _ALLOW)
+    refuse = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
+    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), refuse]
+    program += [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _FIRST_NEW), refuse]
+    for number in _MISSING:
+        program += [(_IF_EQUAL, 0, 1, number), refuse]
+    for number, (first, *_) in _calls().items():
+        block = [(_RETURN, 0, 0, _NOTIFY)]
+        if first.action is None and first.path is not None:  # Opening for reading is not held up.
+            flags = 16 + 8 * (first.path + 1)
+            block = [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, WRITING_FLAGS), *block, allow]
+        program += [(_IF_EQUAL, 0, len(block), number), *block]
+    return [*program, allow]
 
 
 class Watcher:
@@ -165,33 +170,32 @@ class Watcher:
         finally:
             os.close(self._listener)
 
-    def _verdict(self, thread: int, named: list[_Named], arguments: list[int]) -> int:
+    def _verdict(self, thread: int, named: list[_PathArgument], arguments: list[int]) -> int:
+        """The error number with which a call is to fail, or 0."""
         try:
             for action, folder, place in named:
-                text = _text(thread, arguments[place]) if place is not None else ""
+                text = _read_text(thread, arguments[place]) if place is not None else ""
                 if action in (None, Action.OVERWRITE) and _OWN_OUTPUT.fullmatch(text):
                     continue
-                descriptor = _HERE if folder is None else ctypes.c_int(arguments[folder]).value
+                descriptor = _AT_FDCWD if folder is None else ctypes.c_int(arguments[folder]).value
                 path = _absolute(thread, descriptor, text)
-                if action is None:
-                    assert place is not None
-                    if arguments[place + 1] & os.O_DIRECTORY:  # With O_TMPFILE, for a file that has no name.
-                        continue
-                    action = opening(path, arguments[place + 1])
-                if error := self._judge(action, path):
+                if action is None and place is not None:
+                    action = action_of_open(path, arguments[place + 1])
+                if action and (error := self._judge(action, path)):
                     return error
         except OSError as error:
             return error.errno or errno.EACCES
         return 0
 
 
-def _calls() -> dict[int, list[_Named]]:
-    on_arm = _MACHINES[platform.machine()][0]
+def _calls() -> dict[int, list[_PathArgument]]:
+    """This processor's calls by their numbers."""
+    on_arm = platform.machine() == "aarch64"
     numbered = {(arm if on_arm else x86): named for x86, arm, named in _CALLS.values()}
     return {number: named for number, named in numbered.items() if number is not None}
 
 
-def _text(thread: int, address: int) -> str:
+def _read_text(thread: int, address: int) -> str:
     if not address:
         return ""
     memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
@@ -205,4 +209,4 @@ def _absolute(thread: int, descriptor: int, text: str) -> Path:
     """What `text` names for that thread, as a path that names the same for us."""
     if text.startswith("/"):
         return Path(_OWN_PROCESS.sub(f"/proc/{thread}", text))
-    return Path(f"/proc/{thread}", "cwd" if descriptor == _HERE else f"fd/{descriptor}", text)
+    return Path(f"/proc/{thread}", "cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}", text)

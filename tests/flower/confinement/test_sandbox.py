@@ -301,3 +301,12 @@ def test_sigterm_ends_a_call_even_if_it_falls_into_a_finalizer(home):
 
     with closing(Sandbox(Rules(Mirror(home / "app")))) as sandbox, pytest.raises(SystemExit, match="143"):
         sandbox.call(lambda call_back: call_back(), callback)
+
+
+@pytest.mark.parametrize("sign", ["app/pyvenv.cfg", "conda-meta"])
+def test_the_files_of_an_app_that_lies_in_an_environment_are_kept(home, run, sign):
+    (home / sign).touch()
+
+    written, _, _ = run("Path('model').write_text('new'); Path('../beside/log').write_text('new')")
+
+    assert written == {"model": b"new", "outside/beside/log": b"new"}
