@@ -21,7 +21,8 @@ def shortened(text: str, width: int) -> str:
 
 def listed(names: Sequence[str], limit: int) -> str:
     """The first `limit` of `names`, and an ellipsis if there are more."""
-    return ", ".join([*(shortened(name, 40) for name in names[:limit]), *["…"] * (len(names) > limit)])
+    shown = [shortened(name, 40) for name in names[:limit]]
+    return ", ".join([*shown, "…"] if len(names) > limit else shown)
 
 
 def number(value: float | None, *, signed: bool = False) -> str:
@@ -40,18 +41,6 @@ def number(value: float | None, *, signed: bool = False) -> str:
 def rough(value: float, digits: int = 3, *, signed: bool = False) -> str:
     """An estimate, to fewer digits. NaN, an estimate that could not be made, is a dash."""
     return number(None if math.isnan(value) else float(f"{value:.{digits}g}"), signed=signed)
-
-
-def measured(value: float | None, unit: str | None) -> str:
-    """A metric's value. An accuracy is given in percent, however it is kept.
-
-    >>> measured(0.009, "fraction"), measured(0.00004, "fraction"), measured(64.321, "percent")
-    ('0.90%', '0.004%', '64.32%')
-    """
-    if value is None or unit is None or not math.isfinite(value):
-        return number(value)
-    percent = value * 100 if unit == "fraction" else value
-    return f"{percent:.2g}%" if 0 < abs(percent) < 0.1 else f"{percent:.2f}%"
 
 
 def duration(seconds: float | None) -> str:

@@ -16,12 +16,9 @@ from tests.reports.studies import write_study
 from tracekit import Trace, TracekitError, save
 from tracekit.format.trace import Curve
 from tracekit.reports import report
-from tracekit.reports.bands import band_of
-from tracekit.reports.canvas import house_style
-from tracekit.reports.curve_plots import Series, curve_plots
-from tracekit.reports.page import Listing, Note, Plot
-from tracekit.reports.study_sections import study_sections
-from tracekit.reports.trace_sections import trace_sections
+from tracekit.reports.curve_plots import Series, band_of, curve_plots
+from tracekit.reports.page import Listing, Note, Plot, house_style
+from tracekit.reports.sections import study_sections, trace_sections
 
 SCRIPT, FORMULA = "<script>document.title='ran'</script>", "$x^$"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -8,9 +8,11 @@ from scipy.stats import wasserstein_distance
 
 from tests.comparison.examples import curve_trace
 from tracekit import Trace, TracekitError
-from tracekit.statistics import alignment, display_scale, higher_is_better, label_skew, summarize, time_to_target
+from tracekit.statistics import label_skew, summarize
 from tracekit.statistics.fleet import distribution_distance
-from tracekit.statistics.metrics import unit_of
+from tracekit.statistics.metrics import higher_is_better, unit_of
+from tracekit.statistics.rounds import alignment, time_to_target
+from tracekit.units import points
 
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=4, max_size=4), min_size=1, max_size=6))
@@ -87,7 +89,7 @@ def test_alignment_leaves_out_rounds_with_a_withheld_norm_or_no_movement():
     ],
 )
 def test_a_metrics_name_tells_its_direction_and_scale(name, higher, scale):
-    assert (higher_is_better(name), display_scale(unit_of(name, [0.5, math.nan]))) == (higher, scale)
+    assert (higher_is_better(name), points(1, unit_of(name, [0.5, math.nan]))) == (higher, scale)
 
 
 def test_an_accuracy_in_percent_is_not_scaled_again():

@@ -8,12 +8,9 @@ from scipy import stats
 
 from tracekit import Trace, TracekitError
 from tracekit.schema import Run
-from tracekit.study.analysis import Analysis
+from tracekit.study.analysis import Analysis, choose_metric, outcome, paired_interval, run_rows
 from tracekit.study.arms import Arm
 from tracekit.study.conclusions import conclusions
-from tracekit.study.intervals import paired_interval
-from tracekit.study.outcomes import choose_metric, outcome
-from tracekit.study.tables import run_rows
 from tracekit.study.variation import Variation
 
 ACCURACY = "central.accuracy"

@@ -7,11 +7,22 @@ from typing import Annotated
 
 import typer
 
-from tracekit.cli.console import AsJson, Force, out, plain, print_json, say
-from tracekit.cli.drawing import heading, line, sparkline, table
-from tracekit.cli.progress import round_progress
+from tracekit.cli.console import (
+    AsJson,
+    Force,
+    heading,
+    line,
+    out,
+    plain,
+    print_json,
+    round_progress,
+    say,
+    sparkline,
+    table,
+)
 from tracekit.files import output_path
-from tracekit.wording import counted, measured, number
+from tracekit.units import measured, points, squared_points
+from tracekit.wording import counted, number
 
 _METRIC = "central.accuracy"
 _ARMS = {"blind": "none", "labels only": "labels", "everything": "all"}
@@ -25,7 +36,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Replay a bundled recording of a real deployment blind, with its labels only, and with everything."""
-    from tracekit.comparison import compare_curves
+    from tracekit.comparison.curves import compare_curves
     from tracekit.format import load, save
     from tracekit.statistics import label_skew
     from tracekit_flower import replay
@@ -58,9 +69,11 @@ def command(
     rows = []
     for name, run in runs.items():
         gap, values = gaps[name], run.curves[_METRIC].values
-        distance = [number(100 * (gap.mean_gap or 0), signed=True), number(100**2 * (gap.mse or 0))]
-        figures_shown = [f"{label_skew(run):.2f}", measured(values[-1], "fraction")]
-        rows.append([name, sparkline(values.tolist()), *figures_shown, *(["", ""] if run is recorded else distance)])
+        row = [name, sparkline(values.tolist()), f"{label_skew(run):.2f}", measured(values[-1], gap.unit)]
+        if run is not recorded:
+            row.append(number(points(gap.mean_gap or 0, gap.unit), signed=True))
+            row.append(number(squared_points(gap.mse or 0, gap.unit)))
+        rows.append(row)
     table(["", "accuracy by round", "label skew", "last", "mean gap", "MSE"], rows, text=(0, 1))
     line("The gap is in percentage points, and the MSE in points²; less is closer.", "dim")
     heading("Next")

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from tracekit.cli import options as o
-from tracekit.cli.console import AsJson, Force
-from tracekit.cli.progress import round_progress
+from tracekit.cli.console import AsJson, Force, round_progress
 from tracekit.cli.replay import print_outcome
 from tracekit.files import output_path
 

@@ -1,7 +1,6 @@
 """`tracekit export`: a trace as JSON, or as tidy CSV tables."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 
 from tracekit.cli.console import Force, plain, say
 from tracekit.errors import TracekitError
-from tracekit.files import numbered, output_path, write_atomically
+from tracekit.files import claim_folder, output_path, write_atomically
 
 
 def command(
@@ -48,7 +47,7 @@ def command(
         if output:
             paths = export_csv(trace, output, force=force)
         else:
-            paths = export_csv(load(trace), _new_folder(Path(f"{trace.stem}-csv")))
+            paths = export_csv(load(trace), claim_folder(Path(f"{trace.stem}-csv")))
         say(f"Wrote {', '.join(path.name for path in paths)} to {plain(paths[0].parent)}.")
         return
     path = output and output_path(output, f"{trace.stem}.{kind}", force=force, inputs=files_of(trace))
@@ -60,13 +59,3 @@ def command(
         print("\n".join(plain(line.decode()) for line in content.splitlines()))
     else:
         sys.stdout.buffer.write(content)
-
-
-def _new_folder(name: Path) -> Path:
-    """Make the first free one of `name`, `name-2` and so on. Of several exports at once, only one can make each."""
-    folders = numbered(name)
-    while True:
-        folder = next(folders)
-        with suppress(FileExistsError):
-            folder.mkdir()
-            return folder

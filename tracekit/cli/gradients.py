@@ -8,9 +8,7 @@ from typing import Annotated
 import typer
 
 from tracekit.cli import options as o
-from tracekit.cli.console import AsJson, print_json
-from tracekit.cli.drawing import heading, line, table
-from tracekit.cli.progress import round_progress
+from tracekit.cli.console import AsJson, heading, line, print_json, round_progress, table
 from tracekit.wording import counted, number
 
 

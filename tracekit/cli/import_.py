@@ -52,7 +52,7 @@ def command(
     trace = import_trace(*files, **options)
     path = save(trace, output or default, force=force, numbered=not output)
     labels = trace.client_table.maps("label_counts").keys
-    parts = [counted(len(trace.clients), "client")] * bool(len(trace.clients) or not len(trace.rounds))
+    parts = [counted(len(trace.clients), "client")] if len(trace.clients) or not len(trace.rounds) else []
     for field, noun in (("volume", "sample"), ("eval_volume", "evaluation sample")):
         volumes = trace.client_table.numbers(field)
         if volumes.mask.any():
@@ -60,6 +60,6 @@ def command(
     if len(labels):
         parts.append(f"{counted(len(labels.names), 'label')} ({listed(sorted(labels.names, key=natural), 12)})")
     if len(trace.rounds):
-        curves = f" ({listed(list(trace.curves), 6)})" * bool(trace.curves)
+        curves = f" ({listed(list(trace.curves), 6)})" if trace.curves else ""
         parts.append(counted(len(trace.rounds), "round") + curves)
     out.print(plain(f"Wrote {path}: {', '.join(parts)}."), soft_wrap=True)

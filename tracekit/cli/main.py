@@ -11,8 +11,8 @@ from typing import Annotated, Any, get_args, get_type_hints
 import typer
 from typer.core import TyperArgument, TyperCommand
 
-from tracekit.cli.console import Notes, say
-from tracekit.errors import ReplayError, TracekitError
+from tracekit.cli.console import NoteHandler, say
+from tracekit.errors import ReplayError, TracekitError, os_message
 
 # Each module has a function `command`, and may have `SETTINGS`: keywords for `Typer.command`.
 COMMANDS = {
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    logger, notes = logging.getLogger("tracekit"), Notes()
+    logger, notes = logging.getLogger("tracekit"), NoteHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(notes)
     logger.setLevel(logging.INFO)
@@ -80,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         say(f"Error: {error}", "red")
         sys.exit(1 if isinstance(error, ReplayError) else 2)
     except OSError as error:
-        say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}", "red")
+        say(f"Error: {os_message(error)}", "red")
         sys.exit(2)
     finally:
         logger.removeHandler(notes)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracekit.cli import options as o
-from tracekit.cli.console import AsJson, Force, out, plain, print_json
-from tracekit.cli.progress import round_progress
+from tracekit.cli.console import AsJson, Force, line, out, plain, print_json, round_progress
 from tracekit.files import output_path
+from tracekit.units import measured
+from tracekit.wording import counted, duration
 
 if TYPE_CHECKING:
     from tracekit.format.trace import Trace
@@ -71,12 +72,9 @@ def command(
 def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bool, trained: bool = True) -> None:
     """What a finished replay or deployment came to, beside the trace that it was built from."""
     from tracekit.cli.diff import print_curves
-    from tracekit.cli.drawing import line
     from tracekit.comparison import diff
-    from tracekit.statistics import label_skew
-    from tracekit.statistics.labels import mixes_of
+    from tracekit.statistics.fleet import label_skew, mixes_of
     from tracekit.statistics.metrics import unit_of
-    from tracekit.wording import counted, duration, measured
 
     assert served.path is not None
     result, path = served.trace, asked.with_name(served.path.name)
@@ -92,12 +90,12 @@ def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bo
         return
     out.print(f"Wrote {plain(path)}.", soft_wrap=True)
     if trained and run.factors is not None:
-        unverified = f" Unverified: {', '.join(run.unverified_factors)}." * bool(run.unverified_factors)
+        unverified = f" Unverified: {', '.join(run.unverified_factors)}." if run.unverified_factors else ""
         line(f"Factors applied and verified: {', '.join(run.factors) or 'none'}.{unverified}")
     if idle := int((~result.client_table.columns["volume"].mask).sum()):
         line(f"The values of {counted(idle, 'client')} that never trained, or did not report them, are unknown in it.")
     elif None not in skews.values():
-        about = ["about " * bool(mixes_of(each).estimated) for each in (result, source)]
+        about = ["about " if mixes_of(each).estimated else "" for each in (result, source)]
         line(f"Label skew: {about[0]}{skews['result']:.3f}, against the trace's {about[1]}{skews['trace']:.3f}.")
     if simulated is not None:
         line(f"Time on the simulated clock: {duration(simulated)}.")

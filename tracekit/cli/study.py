@@ -10,12 +10,13 @@ import typer
 from rich import progress
 
 from tracekit.cli import options as o
-from tracekit.cli.console import AsJson, err, out, plain, print_json, say
-from tracekit.cli.drawing import heading, line, table
+from tracekit.cli.console import AsJson, err, heading, line, out, plain, print_json, say, table
 from tracekit.files import claim_folder
-from tracekit.wording import duration, measured, rough
+from tracekit.units import Unit, measured, points, squared_points
+from tracekit.wording import duration, rough
 
 if TYPE_CHECKING:
+    from tracekit.study.results import Best, Effect
     from tracekit_flower.studies import Progress
 
 _OWN = ("traces", "output", "vary", "as_json")
@@ -87,7 +88,8 @@ def command(
         print_json(result)
         return
     _print(result)
-    out.print(f"\nWrote {plain(folder)}: study.json, runs.csv, curves.csv{', report.html' * report}.", soft_wrap=True)
+    page = ", report.html" if report else ""
+    out.print(f"\nWrote {plain(folder)}: study.json, runs.csv, curves.csv{page}.", soft_wrap=True)
 
 
 @contextmanager
@@ -111,46 +113,43 @@ def _progress() -> Iterator[Callable[["Progress"], None]]:
 
 
 def _print(result: dict[str, Any]) -> None:
-    from tracekit.statistics import display_scale
-    from tracekit.study.intervals import describe_scope
+    from tracekit.study.results import StudyResults
 
-    metric, arms = result["metric"], result["arms"].values()
-    unit = result["unit"]
-    scale = display_scale(unit)
-    loss = [name for name in result["arms"]["reference"]["best"] if "loss" in name and name != metric][:1]
-
-    def figure(value: float | None, factor: float = 1, digits: int = 3, *, signed: bool = False) -> str:
-        return rough(math.nan if value is None else value * factor, digits, signed=signed)
-
-    def best(arm: dict[str, Any], name: str) -> str:
-        mean, std = arm["best"][name].values()
-        if unit and name == metric:
-            return measured(mean, unit) + ("" if std is None else f" ± {std * scale:.2f}")
-        return figure(mean) + ("" if std is None else f" ± {figure(std, digits=1)}")
-
-    def effect(mean: float | None, low: float | None, high: float | None, within_noise: bool, **_: int) -> list[str]:
-        bounds = "-" if low is None else f"{figure(low, scale**2)} to {figure(high, scale**2)}"
-        return [figure(mean, scale**2, signed=True), bounds, "within noise" * (within_noise and low is not None)]
-
-    heading(f"Arms, by {metric}" + " (gap in percentage points, MSE in squared points)" * bool(unit))
-    table(
-        ["", "best", *(f"best {name.partition('.')[2]}" for name in loss), "gap", "MSE", "by run"],
-        (
-            [arm["title"], *(best(arm, name) for name in (metric, *loss)), figure(arm["mean_gap"], scale, signed=True)]
-            + [figure(arm[key], scale**2) for key in ("mse_of_means", "mse_by_run")]
-            for arm in arms
-        ),
-    )
+    study = StudyResults.model_validate(result)
+    metric, unit = study.metric, study.unit
+    loss = [name for name in study.arms["reference"].best if "loss" in name and name != metric][:1]
+    heading(f"Arms, by {metric}" + (" (gap in percentage points, MSE in squared points)" if unit else ""))
+    rows = []
+    for arm in study.arms.values():
+        best = [_best(arm.best[metric], unit), *(_best(arm.best[name], None) for name in loss)]
+        rows.append([arm.title, *best, *arm.distances(unit)])
+    table(["", "best", *(f"best {name.partition('.')[2]}" for name in loss), "gap", "MSE", "by run"], rows)
     line("Measured from the first row. MSE is between mean curves, then run by run.", "dim")
-    if effects := result["effects"]:
+    if study.effects:
         heading("What leaving out one factor adds to the MSE")
-        table(["", "mean", "95% interval", ""], ([name, *effect(**effects[name])] for name in effects), text=(0, 3))
-    findings, reason = list(result["conclusions"]), result["reference"]["reason"]
-    if reason and not result["vary"]:
+        rows = [[name, *_effect(effect, unit)] for name, effect in study.effects.items()]
+        table(["", "mean", "95% interval", ""], rows, text=(0, 3))
+    findings, reason = study.conclusions, study.reference.reason
+    if reason and not study.vary:
         findings.append(f"The reference is a replay with every factor and a seed of its own, since {reason}.")
     if findings:
         heading("Findings")
     for sentence in findings:
         line(sentence)
-    if effects or result["vary"]:
-        line(describe_scope(len(result["traces"])), "dim")
+    if study.effects or study.vary:
+        line(study.scope, "dim")
+
+
+def _best(best: "Best", unit: Unit | None) -> str:
+    if math.isnan(best.mean):
+        return "-"
+    mean = measured(best.mean, unit) if unit else rough(best.mean)
+    deviation = f"{points(best.std, unit):.2f}" if unit else rough(best.std, 1)
+    return mean if math.isnan(best.std) else f"{mean} ± {deviation}"
+
+
+def _effect(effect: "Effect", unit: Unit | None) -> list[str]:
+    mean, low, high = (squared_points(value, unit) for value in (effect.mean, effect.low, effect.high))
+    if math.isnan(low):
+        return [rough(mean, signed=True), "-", ""]
+    return [rough(mean, signed=True), f"{rough(low)} to {rough(high)}", "within noise" if effect.within_noise else ""]

@@ -40,7 +40,8 @@ def command(
     valid = all(result["valid"] for result in results)
     if as_json:
         print_json({"valid": valid, "traces": results})
-    raise typer.Exit(2 if any(result["error"] for result in results) else 0 if valid else 1)
+    if not valid:
+        raise typer.Exit(2 if any(result["error"] for result in results) else 1)
 
 
 def _print(path: Path, findings: "list[Finding]") -> None:

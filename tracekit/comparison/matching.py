@@ -1,4 +1,4 @@
-"""Pairs up the rows of two columns and finds those that differ, whatever the order of rows and of keys."""
+"""Pairs up the rows of two columns, finds those that differ whatever the order of rows and keys, and says how."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracekit.format.columns import Column, Ints, Lists, Maps, Mask, Numbers, Ragged, Table, Text, expect
+from tracekit.wording import shortened
 
 
 class Entries(NamedTuple):
@@ -51,8 +52,8 @@ def unequal(a: Column, rows_a: Ints, b: Column, rows_b: Ints, *, counts: bool = 
 
 
 def _known(column: Column, rows: Ints) -> Mask:
-    """Most columns are known throughout or not at all, and finding that out is far cheaper than picking rows."""
     mask = column.mask
+    # Most columns are known throughout or not at all, and finding that out is far cheaper than picking rows.
     return mask[rows] if mask.any() and not mask.all() else np.full(len(rows), mask.any())
 
 
@@ -86,8 +87,10 @@ def unequal_entries(a: Maps, rows_a: Ints, b: Maps, rows_b: Ints, *, counts: boo
 
     def keyed(column: Maps, rows: Ints, codes: Ints) -> tuple[Ints, Ints]:
         pairs, entries = _entries(column, rows)
-        if counts and not (kept := expect(column.values, Numbers).values[entries] != 0).all():
-            pairs, entries = pairs[kept], entries[kept]
+        if counts:
+            kept = expect(column.values, Numbers).values[entries] != 0
+            if not kept.all():
+                pairs, entries = pairs[kept], entries[kept]
         return pairs * width + codes[entries], entries
 
     (keys_a, entries_a), (keys_b, entries_b) = keyed(a, rows_a, codes_a), keyed(b, rows_b, codes_b)
@@ -103,3 +106,18 @@ def _entries(column: Ragged, rows: Ints) -> tuple[Ints, Ints]:
     lengths = column.offsets[rows + 1].astype(np.int64) - starts
     pairs = np.repeat(np.arange(len(rows)), lengths)
     return pairs, np.arange(len(pairs)) + (starts - np.cumsum(lengths) + lengths)[pairs]
+
+
+def contrast(a: Column, row_a: int, b: Column, row_b: int, key: str | None = None) -> str:
+    """The values of two rows that differ, in words. For mappings, the values under `key`."""
+    x, y = (column.read(row, row + 1)[0] for column, row in ((a, int(row_a)), (b, int(row_b))))
+    if key is not None:
+        x, y = x.get(key), y.get(key)
+    if isinstance(x, list) and isinstance(y, list):
+        if len(x) != len(y):
+            return f"a list of {len(x)} in A, of {len(y)} in B"
+        item = next(i for i, (p, q) in enumerate(zip(x, y, strict=True)) if p != q and (p == p or q == q))
+        return f"item {item} is {x[item]} in A, {y[item]} in B"
+    lacking = "absent" if key else "unknown"
+    x, y = (lacking if value is None else shortened(repr(value), 40) for value in (x, y))
+    return f"{x} in A, {y} in B"

@@ -1,4 +1,4 @@
-"""From inputs to files."""
+"""`report`: tells traces from a study, and writes their page and its figures."""
 
 import re
 from collections.abc import Sequence
@@ -9,11 +9,9 @@ from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, numbered, output_path, write_atomically, write_numbered
 from tracekit.format import as_trace
 from tracekit.format.trace import Trace
-from tracekit.reports.canvas import house_style, rendered
-from tracekit.reports.page import Plot, Section, html
-from tracekit.reports.study_file import STUDY_FILE
-from tracekit.reports.study_sections import study_sections
-from tracekit.reports.trace_sections import trace_sections
+from tracekit.reports.page import Plot, Section, house_style, html, rendered
+from tracekit.reports.sections import study_sections, trace_sections
+from tracekit.study.results import STUDY_FILE
 from tracekit.wording import counted
 
 Input = Trace | PathLike
@@ -82,7 +80,8 @@ def _contents(sources: Sequence[Trace | Path]) -> tuple[str, list[Section]]:
             folder = source if source.is_dir() else source.parent
             return f"Study: {folder.resolve().name}", study_sections(folder)
     traces = dict(zip(_names(sources), map(as_trace, sources), strict=True))
-    return next(iter(traces)) if len(traces) == 1 else counted(len(traces), "trace"), trace_sections(traces)
+    title = next(iter(traces)) if len(traces) == 1 else counted(len(traces), "trace")
+    return title, trace_sections(traces)
 
 
 def _names(sources: Sequence[Trace | Path]) -> list[str]:

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tracekit.errors import TracekitError
 from tracekit.format.trace import Curve
+from tracekit.units import PERCENT, Unit, converted
 
-Unit = Literal["fraction", "percent"]
+# The groups of a round's metrics, from the most telling to the least.
+GROUPS = ("central", "evaluate", "train")
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -82,7 +83,7 @@ def unit_of(name: str, values: ArrayLike) -> Unit | None:
     numbers, words = np.asarray(values, float), _words(name)
     finite = numbers[np.isfinite(numbers)]
     share = is_accuracy(name) or (higher_is_better(name) is False and _ERROR_RATES.search(words))
-    if not share or not finite.size or finite.min() < 0 or finite.max() > 100 * _ROUNDING:
+    if not share or not finite.size or finite.min() < 0 or finite.max() > PERCENT * _ROUNDING:
         return None
     return "percent" if finite.max() > _ROUNDING else "fraction"
 
@@ -108,22 +109,10 @@ def _begin_alike(a: Curve, b: Curve) -> bool:
     return bool(len(shared) and 0 < a.values[in_a[0]] / 3 <= b.values[in_b[0]] <= a.values[in_a[0]] * 3)
 
 
-def converted(curve: Curve, unit: Unit | None, wanted: Unit | None) -> Curve:
-    """`curve`, which is kept in `unit`, in the `wanted` one. It stays as it is if either is unknown."""
-    if not unit or not wanted or unit == wanted:
-        return curve
-    return Curve(curve.rounds, curve.values * 100 if unit == "fraction" else curve.values / 100)
-
-
-def display_scale(unit: Unit | None) -> int:
-    """What to multiply values in `unit` by for people, who are shown percent."""
-    return 100 if unit == "fraction" else 1
-
-
 def value_range(name: str, values: ArrayLike, unit: Unit | None) -> tuple[float, float] | None:
     """The least and the most that a metric with these values can be, if it has such bounds."""
     if unit:
-        return 0, 100 / display_scale(unit)
+        return 0, converted(PERCENT, "percent", unit)
     correlation = higher_is_better(name) and _CORRELATIONS.search(_words(name))
     return (-1, 1) if correlation and (np.abs(values) <= _ROUNDING).all() else None
 

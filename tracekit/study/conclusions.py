@@ -2,14 +2,16 @@
 
 import math
 
-from tracekit.statistics.metrics import display_scale, higher_is_better
-from tracekit.study.analysis import Analysis, Contrast
+from tracekit.planning.factors import SCALARS
+from tracekit.statistics.metrics import higher_is_better
+from tracekit.study.analysis import Analysis
 from tracekit.study.arms import ALGORITHM_1, BLIND, EVERYTHING, FOUR
-from tracekit.study.intervals import LEAST_PAIRS, Interval
+from tracekit.study.results import LEAST_PAIRS, Contrast, Interval
+from tracekit.units import points, squared_points
 from tracekit.wording import counted, rough
 
-_RECORDS = {
-    "batch-size": "batch sizes",
+# What to record in order to have each factor.
+_RECORDS = {scalar.name: scalar.plural for scalar in SCALARS} | {
     "epochs": "local epochs",
     "volume": "volumes",
     "labels": "label counts",
@@ -31,7 +33,7 @@ def conclusions(analysis: Analysis) -> list[str]:
     ]
     if analysis.variation is None:
         return [*_worth_recording(analysis), *_closeness(analysis), *diverged]
-    sentences = [_verdict(analysis, c) for c in analysis.contrasts if c.scope == "overall" or not c.twins]
+    sentences = [_verdict(analysis, c) for c in analysis.contrasts if c.scope == "overall" or not c.same_runs]
     if higher_is_better(analysis.metric) is None:
         sentences.append(
             f"The name {analysis.metric} does not tell which way is better, so no winner and no worst client is named."
@@ -41,24 +43,13 @@ def conclusions(analysis: Analysis) -> list[str]:
     return [*sentences, *diverged, _STAND_IN]
 
 
-def _range(interval: Interval, scale: float) -> str:
-    low, high = sorted((interval.low * scale, interval.high * scale))
-    return f"95% interval {rough(low)} to {rough(high)}"
-
-
-def _too_few(interval: Interval) -> str:
-    if interval.pairs >= LEAST_PAIRS:
-        return "Only one trace has runs that did not diverge, which cannot tell a difference from noise."
-    pairs = counted(interval.pairs, "pair")
-    return f"{pairs} of runs cannot tell a difference from noise. It takes {LEAST_PAIRS}: raise --seeds."
-
-
 def _worth_recording(analysis: Analysis) -> list[str]:
-    scale, unit = display_scale(analysis.unit) ** 2, " squared points" * bool(analysis.unit)
+    scale = squared_points(1, analysis.unit)
+    suffix = " squared points" if analysis.unit else ""
     sentences, alike, unclear, unjudged, unseen = [], [], [], [], []
     unverified = {factor for run in analysis.outcomes.get(EVERYTHING, ()) for factor in run.run.unverified_factors}
     for factor, effect in analysis.effects.items():
-        what, size = _RECORDS[factor], f"{rough(abs(effect.mean) * scale)}{unit}"
+        what, size = _RECORDS.get(factor, factor), rough(abs(effect.mean) * scale) + suffix
         if math.isnan(effect.low):
             unjudged.append(effect)
         elif factor in unverified and not effect.excludes_zero:
@@ -86,11 +77,11 @@ def _worth_recording(analysis: Analysis) -> list[str]:
 
 
 def _closeness(analysis: Analysis) -> list[str]:
-    scale, ran = display_scale(analysis.unit), analysis.outcomes
+    ran = analysis.arm_results
 
     def distance(arm: str) -> str:
-        gap = rough(analysis.mean_gap(arm) * scale, signed=True) + " points" * bool(analysis.unit)
-        return f"{gap} (MSE {rough(analysis.mse_by_run(arm) * scale**2)})"
+        gap, _, mse = ran[arm].distances(analysis.unit)
+        return f"{gap}{' points' if analysis.unit else ''} (MSE {mse})"
 
     sentences = []
     if BLIND in ran and EVERYTHING in ran:
@@ -100,8 +91,8 @@ def _closeness(analysis: Analysis) -> list[str]:
         )
     if ALGORITHM_1 in ran:
         factors = next(arm.factors for arm in analysis.arms if arm.name == ALGORITHM_1)
-        twins = [arm.name for arm in analysis.arms[1:] if arm.factors == factors and arm.name in (FOUR, EVERYTHING)]
-        exact = f", and with exact label counts by {distance(twins[0])}" if twins else ""
+        alike = [arm.name for arm in analysis.arms[1:] if arm.factors == factors and arm.name in (FOUR, EVERYTHING)]
+        exact = f", and with exact label counts by {distance(alike[0])}" if alike else ""
         sentences.append(
             f"With only each client's number of labels (Algorithm 1) a replay is off by {distance(ALGORITHM_1)}{exact}."
         )
@@ -109,28 +100,41 @@ def _closeness(analysis: Analysis) -> list[str]:
 
 
 def _verdict(analysis: Analysis, contrast: Contrast) -> str:
-    interval, scale = contrast.interval, display_scale(analysis.unit)
+    scale = points(1, analysis.unit)
     key = analysis.variation.key if analysis.variation else ""
     where = "Overall" if contrast.scope == "overall" else "For the worst client"
     a, b = (value if key == "strategy" else f"{key}={value}" for value in (contrast.a, contrast.b))
-    if contrast.twins:
+    if contrast.same_runs:
         return (
             f"{a} and {b} ran the same thing, to the last digit of every curve, so there is no detectable difference. "
             "Either they mean the same on this fleet, or the setting is not used."
         )
-    if math.isnan(interval.low):
-        return f"{where}, {a} against {b}: {_too_few(interval)}"
-    if interval.pairs < len(analysis.sources):
-        where += f", in the {interval.pairs} of {len(analysis.sources)} pairs in which neither diverged"
-    if interval.all_zero:
+    if math.isnan(contrast.low):
+        return f"{where}, {a} against {b}: {_too_few(contrast)}"
+    if contrast.pairs < len(analysis.sources):
+        where += f", in the {contrast.pairs} of {len(analysis.sources)} pairs in which neither diverged"
+    if contrast.all_zero:
         return f"{where}, there is no detectable difference between {a} and {b}: their scores are equal."
-    size = rough(abs(interval.mean) * scale) + " points" * bool(analysis.unit)
-    if not interval.excludes_zero:
-        spread = f"the second minus the first: {_range(interval, scale)}"
+    if not contrast.detectable:
+        spread = f"the second minus the first: {_range(contrast, scale)}"
         return f"{where}, there is no detectable difference between {a} and {b} ({spread})."
-    higher, lower = (b, a) if interval.mean > 0 else (a, b)
-    spread, direction = _range(interval, scale if interval.mean > 0 else -scale), higher_is_better(analysis.metric)
+    higher, lower = (b, a) if contrast.mean > 0 else (a, b)
+    size = rough(abs(contrast.mean) * scale) + (" points" if analysis.unit else "")
+    spread = _range(contrast, math.copysign(scale, contrast.mean))
+    direction = higher_is_better(analysis.metric)
     if direction is None:
         return f"{where}, {analysis.metric} is higher with {higher} than with {lower}, by {size} ({spread})."
     winner, loser = (higher, lower) if direction else (lower, higher)
     return f"{where}, {winner} beats {loser} by {size} in {analysis.metric} ({spread})."
+
+
+def _range(interval: Interval, scale: float) -> str:
+    low, high = sorted((interval.low * scale, interval.high * scale))
+    return f"95% interval {rough(low)} to {rough(high)}"
+
+
+def _too_few(interval: Interval) -> str:
+    if interval.pairs >= LEAST_PAIRS:
+        return "Only one trace has runs that did not diverge, which cannot tell a difference from noise."
+    pairs = counted(interval.pairs, "pair")
+    return f"{pairs} of runs cannot tell a difference from noise. It takes {LEAST_PAIRS}: raise --seeds."

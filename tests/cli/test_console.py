@@ -5,7 +5,7 @@ import pytest
 from rich.console import Console
 
 from tracekit import Trace, save
-from tracekit.cli import drawing
+from tracekit.cli import console
 
 SENTENCE = "a long sentence " * 8 + "ends here."
 
@@ -13,11 +13,11 @@ SENTENCE = "a long sentence " * 8 + "ends here."
 @pytest.fixture
 def drawn(monkeypatch):
     def draw(*, terminal):
-        console = Console(file=io.StringIO(), width=40, force_terminal=terminal, color_system=None, markup=False)
-        monkeypatch.setattr(drawing, "out", console)
-        drawing.line(SENTENCE)
-        drawing.table(["client", "note"], [["[red]", SENTENCE], ["b", ""]], text=(0, 1))
-        return console.file.getvalue().splitlines()
+        out = Console(file=io.StringIO(), width=40, force_terminal=terminal, color_system=None, markup=False)
+        monkeypatch.setattr(console, "out", out)
+        console.line(SENTENCE)
+        console.table(["client", "note"], [["[red]", SENTENCE], ["b", ""]], text=(0, 1))
+        return out.file.getvalue().splitlines()
 
     return draw
 
