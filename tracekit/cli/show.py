@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 _ARROWS = {True: " ↑", False: " ↓", None: ""}
 _MIX_WIDTH = 26
-_SHORT_TITLES = {"batch_size": "batch", "distinct_labels": "labels"}
 
 
 def command(
@@ -115,7 +114,8 @@ def _print_clients(trace: "Trace", most: int) -> None:
     heading("Clients" if len(shown) == len(trace.clients) else sample)
     wanted = ["volume", *SETTINGS, "distinct_labels"] if mixes.skew is None else ["volume", *SETTINGS]
     names = [name for name in wanted if name in known]
-    header = ["client", *(_SHORT_TITLES.get(name, TITLES[name]) for name in names)]
+    # One word a column leaves room for the bars.
+    header = ["client", *(TITLES[name].removeprefix("distinct ").removesuffix(" size") for name in names)]
     rows = [[shortened(plain(trace.ids[i]), 13), *(known[name].text(i, "?") for name in names)] for i in shown]
     if mixes.skew is None:
         table(header, rows)

@@ -149,8 +149,6 @@ def _histogram(axes: Axes, fleets: Sequence[Floats], *, shares: bool) -> None:
         bins = _BARS if max(map(len, fleets)) < 200 else 2 * _BARS
         if shares:
             edges = np.linspace(0, 1, bins + 1)
-        elif (distinct % 1).any():
-            edges = np.linspace(low, high, bins + 1)
         elif low > 0 and high > 20 * np.median(distinct):
             edges = np.geomspace(low, high + 1, bins + 1)
             axes.set_xscale("log")

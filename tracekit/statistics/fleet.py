@@ -21,12 +21,13 @@ EXACT, AT_LEAST, ABOUT = range(3)
 _SIGNS = ("", "≥", "~")
 _DOUBTFUL = ("partial", "suppressed", "noised", "unverified")
 
-SETTINGS = tuple(scalar.field for scalar in SCALARS)
+# The quantities that are plotted, and that `show` lists for each client.
+SETTINGS = ("batch_size", "epochs")
 AMOUNTS = ("volume", "distinct_labels", "label_skew")
-# The title of each quantity. All but the label skew are fields of a profile.
+# The title of every quantity that is summarized and compared. All but the label skew are fields of a profile.
 TITLES = {
     name: name.replace("eval_", "evaluation ").replace("_", " ")
-    for name in (*SETTINGS, *AMOUNTS, "eval_volume", "accumulation", "learning_rate")
+    for name in (*SETTINGS, *AMOUNTS, "eval_volume", "accumulation", *(scalar.field for scalar in SCALARS))
 }
 
 
