@@ -25,6 +25,7 @@ from tracekit_flower.compat import server_identity, stamp
 from tracekit_flower.grid_wrapper import GridWrapper
 from tracekit_flower.recorder.server.guard import Guard
 from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.recorder.sink import Sink
 
 CLIENTS, SAMPLES, EPOCHS, BATCH = 20, 2500, 4, 32
 CNN = [(6, 3, 5, 5), (6,), (16, 6, 5, 5), (16,), (120, 400), (120,), (84, 120), (84,), (10, 84), (10,)]
@@ -76,12 +77,12 @@ def server_seconds(nodes, shapes, rounds, decay=0.0):
 
     Guard.__call__ = timed
     try:
-        with tempfile.TemporaryDirectory() as folder, Recorder(Path(folder, "trace.h5")) as recorder:
+        with tempfile.TemporaryDirectory() as folder, Recorder(sink := Sink(Path(folder, "trace.h5"))) as recorder:
             grid = Echo(nodes, model(shapes), decay)
             FedAvg(fraction_evaluate=0).start(recorder.grid(grid), grid.arrays, rounds + 1, evaluate_fn=central)
     finally:
         Guard.__call__ = call
-    assert len(recorder.trace.rounds) == rounds + 2 and recorder.trace.clients[0].volume == SAMPLES
+    assert len(sink.trace.rounds) == rounds + 2 and sink.trace.clients[0].volume == SAMPLES
     return np.diff(per_round)[1:]
 
 
@@ -165,7 +166,7 @@ def extra_bytes(nodes, arrays):
         tracemalloc.stop()
         return found
 
-    with Recorder() as recorder:
+    with Recorder(Sink()) as recorder:
         return peak(recorder.grid(Echo(nodes, arrays))) - peak(Echo(nodes, arrays))
 
 

@@ -1,29 +1,35 @@
-"""`record`: one line that attaches the right half of the recorder to whatever it is given."""
+"""`record`: one line that attaches the right half of the recorder to whatever it is given.
 
+On a server it connects the recorder to a sink, and tells in Flower's log where the trace is.
+"""
+
+import logging
+import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 from flwr.app import Context
 from flwr.server import Server
 from flwr.server.strategy import Strategy as LegacyStrategy
-from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
-from tracekit.patches import Shared, intercepted, patched
+from tracekit.patches import Shared
+from tracekit.wording import counted
+from tracekit_flower.hooks import Proceed, ServerLoop, Subscriber, subscribed
 from tracekit_flower.recorder.client import record_client
-from tracekit_flower.recorder.options import Options, recording
-from tracekit_flower.recorder.server.grid import is_simulated
-from tracekit_flower.recorder.server.hooks import own_watcher
-from tracekit_flower.recorder.server.proxies import is_simulation, watch_proxies
-from tracekit_flower.recorder.server.recorder import Recorder
-from tracekit_flower.recorder.server.watcher import layers, with_argument
+from tracekit_flower.recorder.server.grid import has_simulated_clients, is_simulated
+from tracekit_flower.recorder.server.recorder import Recorder, ServerOptions, in_flower_log
+from tracekit_flower.recorder.server.strategies import layers, own_watcher
+from tracekit_flower.recorder.sink import Sink
 
+log = logging.getLogger("tracekit")
 App = TypeVar("App")
 
 
@@ -53,31 +59,91 @@ def record(app: App, path: PathLike | None = None, **options: Any) -> App:
             return record_client(app, **options)
         except (TypeError, ValueError) as error:  # The client half knows nothing of our errors.
             raise TracekitError(str(error)) from None
-    chosen = Options.given(path, options)
+    recording = ServerRecording.given(path, options)
     if isinstance(app, ServerApp):
-        return RecordedServerApp(app, chosen)  # type: ignore[return-value]
+        return RecordedServerApp(app, recording)  # type: ignore[return-value]
     if own_watcher() is None:
-        _mark(app, chosen)
+        _mark(app, recording)
     return app
 
 
-def _on_grid(options: Options, grid: Grid, config: Any) -> AbstractContextManager[Recorder]:
-    return recording(options, is_simulated(grid), config, getattr(grid.run, "fab_id", None))
+@dataclass(frozen=True)
+class ServerRecording:
+    """How a server's runs are to be recorded."""
+
+    path: Path
+    options: ServerOptions
+    tell: Callable[[Recorder, Sink, bool], None] = lambda recorder, sink, starting: None
+    """Called before the app starts, which it may prevent by raising, and again when it has ended."""
+
+    @classmethod
+    def given(cls, path: PathLike | None, keywords: Mapping[str, Any]) -> "ServerRecording":
+        """From the arguments of `record`."""
+        known = [field.name for field in fields(ServerOptions)]
+        if unknown := sorted(keywords.keys() - set(known)):
+            raise TracekitError(
+                f"record() has no option {unknown[0]!r} for a server, which takes {', '.join(known)}. "
+                "Privacy options go with the client's record()."
+            )
+        listed = keywords.get("keep_config") or ()
+        keys = [key.strip() for item in ([listed] if isinstance(listed, str) else listed) for key in item.split(",")]
+        # The app may change its working directory before the run starts.
+        target = Path(path or "trace.h5").expanduser().absolute()
+        if os.path.isdir(target):  # noqa: PTH112
+            target /= "trace.h5"
+        return cls(target, ServerOptions(**{**keywords, "keep_config": keys}))
+
+    @contextmanager
+    def on_grid(self, grid: Grid, config: Mapping[str, Any]) -> Iterator[Grid]:
+        """Record the run inside the block, which is given the Grid to use."""
+        with self.running(is_simulated(grid), config, getattr(grid.run, "fab_id", None)) as recorder:
+            yield recorder.grid(grid, roll_call=self.options.roll_call)
+
+    @contextmanager
+    def running(self, simulated: bool, config: Mapping[str, Any], app: str | None) -> Iterator[Recorder]:
+        """Record the run inside the block, and log where its trace is and what could not be seen."""
+        sink = Sink(self.path)
+        recorder = Recorder(sink, self.options.describe(simulated, config, app))
+        never_opened = False
+        with in_flower_log():
+            try:
+                with recorder:
+                    never_opened = sink.failure is not None
+                    self.tell(recorder, sink, True)
+                    if never_opened:
+                        sink.warn_of_failure()
+                    else:
+                        log.info("Recording to %s", sink.path)
+                    recorder.respect_privacy(self.options, config)
+                    yield recorder
+                recorder.advise()
+            finally:
+                if sink.reason is None:
+                    log.info("The trace is in %s", sink.path)
+                elif sink.saved_rounds or not never_opened:
+                    log.warning("%s", unwritten(str(sink.path), sink.reason, sink.saved_rounds))
+                self.tell(recorder, sink, False)
+
+
+def unwritten(path: str, reason: str, saved: int) -> str:
+    """What to say of a trace that could not be finished."""
+    kept = f"That file and the journal beside it hold {counted(saved, 'round')}." if saved else "No round was saved."
+    return f"The trace could not be written to {path}: {reason}. {kept}"
 
 
 class RecordedServerApp(ServerApp):
     """A ServerApp that runs another one, recorded."""
 
-    def __init__(self, app: ServerApp, options: Options) -> None:
+    def __init__(self, app: ServerApp, recording: ServerRecording) -> None:
         super().__init__()
-        self.app, self.options = app, options
+        self.app, self.recording = app, recording
 
     def __call__(self, grid: Grid, context: Context) -> None:
         if own_watcher() is not None:  # `tracekit record` or a replay is recording already.
             self.app(grid, context)
             return
-        with _on_grid(self.options, grid, context.run_config) as recorder:
-            self.app(recorder.grid(grid, roll_call=self.options.roll_call), context)
+        with self.recording.on_grid(grid, context.run_config) as recorded:
+            self.app(recorded, context)
 
     def main(self) -> Any:
         return self.app.main()
@@ -86,64 +152,31 @@ class RecordedServerApp(ServerApp):
         return self.app.lifespan()
 
 
-_marked: dict[int, Options] = {}
+class _MarkedStrategies(Subscriber):
+    """Records any loop that runs a strategy which was given to `record`, or one that is wrapped around it."""
+
+    def loop(self, loop: ServerLoop, proceed: Proceed) -> Any:
+        recording = next((_marked[id(layer)] for layer in layers(loop.strategy) if id(layer) in _marked), None)
+        if recording is None or own_watcher() is not None:
+            return proceed()
+        with ExitStack() as stack:
+            if isinstance(loop.owner, Server):
+                manager = loop.owner.client_manager()
+                stack.enter_context(recording.running(has_simulated_clients(manager), {}, None)).watch_proxies(manager)
+            elif loop.arguments.get("grid") is not None:
+                config = {} if isinstance(loop.owner, Strategy) else loop.arguments["context"].run_config
+                loop.arguments["grid"] = stack.enter_context(recording.on_grid(loop.arguments["grid"], config))
+            return proceed()
 
 
-def _options_for(strategy: object) -> Options | None:
-    """The options that `strategy` was recorded with, unless something further out is recording already."""
-    marked = (_marked[id(layer)] for layer in layers(strategy) if id(layer) in _marked)
-    return None if own_watcher() else next(marked, None)
+_marked: dict[int, ServerRecording] = {}
+_SUBSCRIPTION = Shared(lambda: subscribed(_MarkedStrategies()))
 
 
-def _start(strategy: Strategy, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    if (options := _options_for(strategy)) is None:
-        return method(*arguments, **keywords)
-    with ExitStack() as stack:
-
-        def recorded(grid: Grid) -> Grid:
-            return stack.enter_context(_on_grid(options, grid, {})).grid(grid, roll_call=options.roll_call)
-
-        arguments, keywords = with_argument(method, "grid", recorded, arguments, keywords)
-        # Looked up again, now that the recorder's hooks are in place.
-        return (strategy.start if own_watcher() else method)(*arguments, **keywords)
-
-
-@cache
-def _starts_of(family: type) -> Shared:
-    return Shared(lambda: intercepted(family, {"start": _start}))
-
-
-def _fit(server: Server, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    if (options := _options_for(getattr(server, "strategy", None))) is None:
-        return method(*arguments, **keywords)
-    manager = server.client_manager()
-    with recording(options, is_simulation(manager), {}, None) as recorder:
-        watch_proxies(recorder, manager)
-        return method(*arguments, **keywords)
-
-
-@contextmanager
-def _watching_servers() -> Iterator[None]:
-    flowers_workflow = DefaultWorkflow.__call__
-
-    def workflow(self: DefaultWorkflow, grid: Grid, context: Context) -> None:
-        if (options := _options_for(getattr(context, "strategy", None))) is None:
-            return flowers_workflow(self, grid, context)
-        with _on_grid(options, grid, context.run_config) as recorder:
-            return flowers_workflow(self, recorder.grid(grid, roll_call=options.roll_call), context)
-
-    with intercepted(Server, {"fit": _fit}), patched(DefaultWorkflow, "__call__", workflow):
-        yield
-
-
-_SERVERS = Shared(_watching_servers)
-
-
-def _mark(strategy: Any, options: Options) -> None:
-    """Watch whatever may run `strategy`, be it a Server or a strategy around it, for as long as it lives."""
+def _mark(strategy: object, recording: ServerRecording) -> None:
+    """Have the runs of `strategy` recorded for as long as it lives."""
     stack = ExitStack()
-    for patch in map(_starts_of, Strategy.__subclasses__()) if isinstance(strategy, Strategy) else [_SERVERS]:
-        stack.enter_context(patch.held())
-    _marked[id(strategy)] = options
+    stack.enter_context(_SUBSCRIPTION.held())
+    _marked[id(strategy)] = recording
     stack.callback(_marked.pop, id(strategy), None)
     weakref.finalize(strategy, stack.close)

@@ -1,6 +1,7 @@
 """Recording an app that has not been edited: copy it, run the copy, and account for what came of it."""
 
 import json
+import logging
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,11 @@ from tracekit.format.trace import Trace
 from tracekit.wording import counted
 from tracekit_flower.engines.flwr_run import Followed, flwr_run
 from tracekit_flower.recorder import bundle
+from tracekit_flower.recorder.attach import unwritten
 from tracekit_flower.recorder.client import Options
-from tracekit_flower.recorder.options import unwritten
-from tracekit_flower.recorder.server.notes import logger
 from tracekit_flower.recorder.status import OUTPUT_FILE, STATUS_FILE, Status
+
+log = logging.getLogger("tracekit")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ def record_app(
         Options(**client)
     except ValueError as error:
         raise TracekitError(str(error)) from None
-    typed, replaces = (output or Path("trace.h5")).expanduser(), force and output is not None
+    typed = (output or Path("trace.h5")).expanduser()
+    replaces = force and output is not None
     target, app = typed.absolute(), app.expanduser().resolve()
     with tempfile.TemporaryDirectory(prefix="tracekit-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
@@ -55,7 +58,7 @@ def record_app(
         with suppress(PermissionError):  # The path may be meant for the SuperLink's machine.
             output_path(output, "trace.h5", force=force, inputs=[app / path for path in before])
             if replaces and target.exists():
-                logger.info("%s is replaced once the run has finished. Until then the new trace is numbered.", typed)
+                log.info("%s is replaced once the run has finished. Until then the new trace is numbered.", typed)
         followed = flwr_run(copy, arguments, scratch)
         _rescue(copy, before, target)
         status_file = scratch / STATUS_FILE
@@ -74,9 +77,9 @@ def record_app(
 def _complain(status: Status | None, followed: Followed) -> NoReturn:
     if followed.interrupted:
         if followed.outlives_us:
-            logger.warning("The run goes on, and is still recorded. `flwr stop %s` ends it.", followed.run_id)
+            log.warning("The run goes on, and is still recorded. `flwr stop %s` ends it.", followed.run_id)
         if status is not None:
-            logger.warning("%s", _what_is_left(status, followed))
+            log.warning("%s", _what_is_left(status, followed))
         raise KeyboardInterrupt
     if status is None:
         raise ReplayError(
@@ -122,9 +125,10 @@ def rounds_in(trace: Trace) -> int:
 def _rescue(copy: Path, before: Mapping[Path, int], trace: Path) -> None:
     """Keep what the app wrote beside its own code, which older simulations run straight from the copy."""
     written = [path for path, time in bundle.files_in(copy).items() if time != before.get(path)]
-    if written := [path for path in written if path != Path("pyproject.toml")]:
+    written = [path for path in written if path != Path("pyproject.toml")]
+    if written:
         folder = claim_folder(trace.with_name(f"{trace.stem}-files"))
         for path in written:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(copy / path, folder / path)
-        logger.info("What the app wrote into its own folder is in %s.", folder)
+        log.info("What the app wrote into its own folder is in %s.", folder)

@@ -1,6 +1,7 @@
 """How a ServerApp that `tracekit record` sent off tells the command where the trace is, and how the run ended."""
 
 import json
+import logging
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,11 +11,11 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from tracekit.files import write_atomically
-from tracekit_flower.recorder.attach import RecordedServerApp
-from tracekit_flower.recorder.options import Options
-from tracekit_flower.recorder.server.notes import in_flower_log, logger
-from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.recorder.attach import RecordedServerApp, ServerRecording
+from tracekit_flower.recorder.server.recorder import Recorder, in_flower_log
+from tracekit_flower.recorder.sink import Sink
 
+log = logging.getLogger("tracekit")
 MARK = "tracekit-status "
 OUTPUT_FILE, STATUS_FILE = "output", "status.json"
 
@@ -51,7 +52,7 @@ class _ReportingApp(RecordedServerApp):
             super().__call__(grid, context)
         except _UnwritableError as error:  # Flower would print a traceback.
             with in_flower_log():
-                logger.error("%s", error)
+                log.error("%s", error)
 
 
 def reporting(app: ServerApp, *, path: str, folder: str, **keywords: Any) -> ServerApp:
@@ -63,21 +64,20 @@ def reporting(app: ServerApp, *, path: str, folder: str, **keywords: Any) -> Ser
     with suppress(OSError):
         path, local = json.loads(Path(folder, OUTPUT_FILE).read_bytes()), True
 
-    def tell(recorder: Recorder) -> None:
-        book, failure = recorder.book, recorder.failure
-        reason = None if failure is None else failure.strerror or str(failure)
-        finished = bool(book.ledger.run.finished)
-        status = Status(str(recorder.path), finished, reason, book.has_trained, recorder.saved_rounds, local)
+    def tell(recorder: Recorder, sink: Sink, starting: bool) -> None:
+        status = Status(
+            str(sink.path), bool(sink.run.finished), sink.reason, recorder.has_trained, sink.saved_rounds, local
+        )
         text = json.dumps(asdict(status))
         if not (local and _written(status_file, text)):
             print(f"\n{MARK}{text}", flush=True)
-        if reason and not recorder.guard.closed:
+        if starting and status.failure:
             # Only the server knows whether it can write there, and this run is for the sake of its trace.
             raise _UnwritableError(
-                f"The app was not started, as the trace cannot be written to {status.path}: {reason}."
+                f"The app was not started, as the trace cannot be written to {status.path}: {status.failure}."
             )
 
-    return _ReportingApp(app, replace(Options.given(path, keywords), tell=tell))
+    return _ReportingApp(app, replace(ServerRecording.given(path, keywords), tell=tell))
 
 
 def _written(path: Path, text: str) -> bool:

@@ -1,8 +1,8 @@
 """Flower's samplers, made to return the plan's picks, so that a strategy writes its messages for the right clients."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from itertools import product
 from typing import Any
 
@@ -13,21 +13,24 @@ from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 
 from tracekit.patches import patched
 from tracekit.schema import Phase
+from tracekit_flower.hooks import Proceed, Step, Subscriber, subscribed
 from tracekit_flower.replays.grids import Participation
 
 _PHASES: dict[str, Phase] = {"configure_train": "train", "configure_fit": "train", "configure_evaluate": "evaluate"}
+_configuring: ContextVar[tuple[int, Phase] | None] = ContextVar("configuring", default=None)
 
 
-def _asked_for() -> tuple[int, Phase] | None:
-    """The round and phase that a strategy is sampling for. Samplers are not told, so it is read off the call stack."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        code = frame.f_code
-        if code.co_name in _PHASES and code.co_argcount > 1:
-            number = frame.f_locals.get(code.co_varnames[1])
-            if isinstance(number, int):
-                return number, _PHASES[code.co_name]
-    return None
+class _Configuring(Subscriber):
+    """Keeps the round and phase that a strategy is picking clients for, since its sampler is not told."""
+
+    def step(self, step: Step, proceed: Proceed) -> Any:
+        if step.name not in _PHASES or not isinstance(step.round, int):
+            return proceed()
+        token = _configuring.set((step.round, _PHASES[step.name]))
+        try:
+            return proceed()
+        finally:
+            _configuring.reset(token)
 
 
 @contextmanager
@@ -35,11 +38,11 @@ def planned_sampling(participation: Participation) -> Iterator[None]:
     """Inside the block, both of Flower's APIs sample as planned and never wait for more nodes than there are."""
 
     def sample_nodes(grid: Any, min_available_nodes: int, sample_size: int) -> tuple[list[int], list[int]]:
-        return participation.pick(sample_size, _asked_for()), participation.nodes
+        return participation.pick(sample_size, _configuring.get()), participation.nodes
 
     def sample(self: SimpleClientManager, num_clients: int, min_num_clients: Any = None, criterion: Any = None) -> Any:
         self.wait_for(len(participation.nodes))
-        return [self.clients[str(node)] for node in participation.pick(num_clients, _asked_for())]
+        return [self.clients[str(node)] for node in participation.pick(num_clients, _configuring.get())]
 
     def in_order(ask_all: Callable[..., Any]) -> Callable[..., Any]:
         # The legacy server gathers results in a set, whose order changes the sum, and swallows exceptions.
@@ -59,7 +62,7 @@ def planned_sampling(participation: Participation) -> Iterator[None]:
 
         return configuring
 
-    with ExitStack() as patches:
+    with subscribed(_Configuring()), ExitStack() as patches:
         for cyclic, (name, phase) in product((FedXgbCyclic, fedxgb_cyclic.FedXgbCyclic), _PHASES.items()):
             if hasattr(cyclic, name):
                 patches.enter_context(patched(cyclic, name, unless_empty(getattr(cyclic, name), phase)))

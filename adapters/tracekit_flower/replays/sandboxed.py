@@ -2,39 +2,38 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tracekit.errors import ReplayError
-from tracekit.format import Writer
-from tracekit.schema import Round, Run
+from tracekit.schema import Round
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.confinement.sandbox import UNSEEN, Sandbox
-from tracekit_flower.recorder.server.ledger import OpenWriter
-from tracekit_flower.replays.server import Served
+from tracekit_flower.recorder.server.guard import Guard
+from tracekit_flower.recorder.server.rounds import Emit
+from tracekit_flower.recorder.sink import Sink
+from tracekit_flower.replays.server import OnRound, Served
 
 log = logging.getLogger("tracekit")
-OnRound = Callable[[Round], object] | None
+Serve = Callable[[Emit, OnRound], tuple[object, BaseException | None]]
 
 
-def run_sandboxed(sandbox: Sandbox, run: Callable[[OnRound, OpenWriter], Served], on_round: OnRound) -> Served:
-    """Call `run` in `sandbox`, and close that. A refused write ends the run with its round, even if the app goes on."""
-    rules = sandbox.rules
+def run_sandboxed(sandbox: Sandbox, serve: Serve, path: Path | None, on_round: OnRound) -> Served:
+    """Call `serve` in `sandbox`, and close that. A refused write ends the run with its round, whatever the app does."""
+    rules, sink = sandbox.rules, Sink(path)
     try:
         if not sandbox.by_kernel:
             log.warning("%s", UNSEEN)
-        served = sandbox.call(partial(_with_remote_writer, run), partial(_finished, rules, on_round), _WriterService())
+        result, stopped_by = sandbox.call(serve, partial(Guard(), sink), partial(_finished, rules, on_round))
     except ReplayError as error:
         raise rules.refusal(error) or error from None
     finally:
         sandbox.close(gently=True)
-    if refusal := rules.refusal(served.stopped_by):
-        return replace(served, stopped_by=refusal)
-    if paths := rules.only_read():
+    if refusal := rules.refusal(stopped_by):
+        stopped_by = refusal
+    elif paths := rules.only_read():
         log.warning("The app could read but not change %s. If it is meant to, add --allow-write.", ", ".join(paths[:3]))
-    return served
+    return Served.of(sink, result, stopped_by)
 
 
 def _finished(rules: Rules, on_round: OnRound, round: Round) -> None:
@@ -42,36 +41,3 @@ def _finished(rules: Rules, on_round: OnRound, round: Round) -> None:
         raise refusal
     if on_round:
         on_round(round)
-
-
-def _with_remote_writer(
-    run: Callable[[OnRound, OpenWriter], Served], on_round: OnRound, service: Callable[..., Path]
-) -> Served:
-    return run(on_round, partial(_RemoteWriter, service))
-
-
-class _RemoteWriter(Writer):
-    """In the sandbox: a Writer whose calls go to a `_WriterService`."""
-
-    def __init__(self, service: Callable[..., Path], path: Path, run: Run) -> None:
-        self._service = service
-        self.path = service("open", (path, run), {})
-
-    def append(self, *arguments: Any, **keywords: Any) -> None:
-        self.path = self._service("append", arguments, keywords)
-
-    def close(self, *arguments: Any, **keywords: Any) -> None:
-        self.path = self._service("close", arguments, keywords)
-
-
-class _WriterService:
-    """Obeys a `_RemoteWriter`, and answers with the trace's path."""
-
-    _writer: Writer | None = None
-
-    def __call__(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Path:
-        if self._writer is None:
-            self._writer = Writer(*arguments)
-        else:
-            getattr(self._writer, method)(*arguments, **keywords)
-        return self._writer.path

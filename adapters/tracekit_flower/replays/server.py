@@ -10,13 +10,13 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from tracekit.errors import TracekitError
-from tracekit.format import Writer
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
 from tracekit.planning.plans import PHASES
 from tracekit.schema import Round, Run, Source
-from tracekit_flower.recorder.server.ledger import OpenWriter
 from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.recorder.server.rounds import Emit, Fields
+from tracekit_flower.recorder.sink import Sink
 from tracekit_flower.replays.builtin import BuiltinWorkload
 from tracekit_flower.replays.grids import DeliveryGrid, Participation, ParticipationGrid
 from tracekit_flower.replays.preparation import Prepared
@@ -24,6 +24,7 @@ from tracekit_flower.replays.sampling import planned_sampling
 from tracekit_flower.replays.verification import Verification, as_planned
 
 log = logging.getLogger("tracekit")
+OnRound = Callable[[Round], object] | None
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,21 @@ class Served:
     """What the workload returned: for the built-in one, the final model."""
     stopped_by: BaseException | None
 
+    @classmethod
+    def of(cls, sink: Sink, result: object, stopped_by: BaseException | None) -> "Served":
+        return cls(sink.trace, sink.path, result, stopped_by or sink.failure)
 
-def serve(
-    prepared: Prepared,
-    source: Source,
-    path: Path | None,
-    on_round: Callable[[Round], object] | None,
-    grid: Grid,
-    open_writer: OpenWriter = Writer,
-) -> Served:
+
+def serve(prepared: Prepared, source: Source, path: Path | None, on_round: OnRound, grid: Grid) -> Served:
+    """Run the workload's server, and keep its trace at `path`."""
+    sink = Sink(path)
+    return Served.of(sink, *serve_to(prepared, source, sink, on_round, grid))
+
+
+def serve_to(
+    prepared: Prepared, source: Source, emit: Emit, on_round: OnRound, grid: Grid
+) -> tuple[object, BaseException | None]:
+    """Run the workload's server, and `emit` its records. Return its result, and what stopped it if anything did."""
     plan, workload = prepared.plan, prepared.workload
     verification = Verification(plan, workload, plain_loop=isinstance(workload, BuiltinWorkload))
     last_round = 0
@@ -55,8 +62,9 @@ def serve(
         if source == "replay":
             recorder.update_run(**verification.run_fields())
 
-    def finished(round: Round) -> None:
+    def finished(fields: Fields) -> None:
         nonlocal last_round
+        round = Round(**fields)
         last_round = round.round
         try:
             participation.check()
@@ -66,15 +74,16 @@ def serve(
         if on_round:
             on_round(round)
 
-    known = {"source": source, "seed": plan.seed, "model_seed": prepared.model_seed, "parent": plan.parent}
+    known: Fields = {"source": source, "seed": plan.seed, "model_seed": prepared.model_seed, "parent": plan.parent}
+    if source == "replay":
+        known |= verification.run_fields()
     recorder = Recorder(
-        path,
-        run=Run(**{**workload.describe(), **known, **(verification.run_fields() if source == "replay" else {})}),
+        emit,
+        Run(**{**workload.describe(), **known}).model_dump(),
         client_ids=dict(zip(participation.nodes, plan.ids, strict=True)),
         label_names=workload.label_names(plan),
-        amend=partial(_on_the_clock, plan) if "timing" in plan.factors else None,
+        amend=partial(_on_the_clock, plan),
         on_round=finished,
-        open_writer=open_writer,
     )
     result, stopped_by = None, None
     try:
@@ -87,13 +96,14 @@ def serve(
         stopped_by = error
     if not stopped_by and last_round < plan.rounds:
         log.warning("The app ended after round %s of the plan's %s.", last_round, plan.rounds)
-    return Served(recorder.trace, recorder.path, result, stopped_by or recorder.failure)
+    return result, stopped_by
 
 
-def _on_the_clock(plan: Plan, round: Round) -> Round:
-    """`round` with its simulated times."""
-    if not 0 < round.round <= plan.rounds:
-        return round
+def _on_the_clock(plan: Plan, fields: Fields) -> Fields:
+    """A round's `fields` with its simulated times, if the plan has a clock."""
+    if "timing" not in plan.factors or not 0 < fields["round"] <= plan.rounds:
+        return fields
+    round = Round(**fields)
     phases = [phase for phase in PHASES if phase == "train" or as_planned(plan, round, phase)]
     seconds = {
         (plan.ids[turn.client], phase): turn.simulated_seconds
@@ -101,9 +111,9 @@ def _on_the_clock(plan: Plan, round: Round) -> Round:
         for turn in plan.turns(round.round, phase) or ()
     }
     entries = [
-        entry.model_copy(update={"simulated_seconds": seconds.get((entry.id, entry.phase))}) for entry in round.clients
+        {**entry, "simulated_seconds": seconds.get((entry["id"], entry["phase"]))} for entry in fields["clients"]
     ]
     total = plan.simulated_seconds(round.round) or 0
     if "evaluate" not in phases:  # The app left it out, so nobody waited for it.
         total -= max((turn.simulated_seconds or 0 for turn in plan.turns(round.round, "evaluate") or ()), default=0)
-    return round.model_copy(update={"clients": entries, "simulated_seconds": total})
+    return {**fields, "clients": entries, "simulated_seconds": total}

@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from tracekit_flower import declare, engines, record
 from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.recorder.sink import Sink
 
 LABELS = [{"a": 6, "b": 2}, {"b": 16}, {"a": 3, "b": 4, "c": 25}]
 VOLUMES = [sum(counts.values()) for counts in LABELS]
@@ -112,11 +113,12 @@ def assert_true_clients(trace, evaluated=True):
         assert client.changes == []
 
 
-def recorded(main, client_app=None, nodes=3, wrap=lambda grid: grid, **options):
-    """The Recorder of a run of `main(grid)`."""
-    with Recorder(**options) as recorder:
+def recorded(main, client_app=None, nodes=3, wrap=lambda grid: grid, path=None, **options):
+    """The Sink of a run of `main(grid)`."""
+    sink = Sink(path)
+    with Recorder(sink, **options) as recorder:
         run(lambda grid, _: main(recorder.grid(grid)), client_app or record(message_client()), nodes, wrap)
-    return recorder
+    return sink
 
 
 def fedavg(grid, rounds=3, evaluate_fn=central, **keywords):

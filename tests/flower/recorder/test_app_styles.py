@@ -23,6 +23,7 @@ from tracekit import load
 from tracekit_flower import record
 from tracekit_flower.grid_wrapper import GridWrapper
 from tracekit_flower.recorder.server.recorder import Recorder, record_metrics
+from tracekit_flower.recorder.sink import Sink
 
 MEAN_STEP = np.average([1 / 8, 2 / 8, 3 / 8], weights=fleet.VOLUMES)
 
@@ -275,7 +276,7 @@ def test_flower_is_patched_only_while_a_recorded_strategy_needs_it(kind, path):
         return [dict(vars(each)) for each in (FedAvg, Server, DefaultWorkflow)]
 
     before = state()
-    with Recorder():
+    with Recorder(Sink()):
         unneeded = record(kind(), path)
     assert state() == before
     strategy = record(unneeded, path)
@@ -292,7 +293,8 @@ def test_record_may_come_before_the_decorator(path):
 
 
 def test_flower_is_left_as_it_was_found():
-    classes = (Strategy, legacy.Strategy, History)
+    gc.collect()
+    classes = (Strategy, legacy.Strategy, History, Server, DefaultWorkflow)
     before = [dict(vars(kind)) for kind in classes]
     with pytest.raises(ZeroDivisionError):
         fleet.recorded(lambda grid: fleet.fedavg(grid, 1, lambda *_: 1 / 0))

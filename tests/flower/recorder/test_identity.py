@@ -32,9 +32,9 @@ def play(path, client, schedule, nodes=3):
             grid.send_and_receive(fleet.train_messages(picked, group=str(number)))
             load(path)
 
-    recorder = fleet.recorded(main, client, nodes, Changing, path=path)
-    assert load(path) == recorder.trace
-    return recorder.trace
+    sink = fleet.recorded(main, client, nodes, Changing, path=path)
+    assert load(path) == sink.trace
+    return sink.trace
 
 
 def test_a_client_that_fails_and_returns_and_one_that_joins_late(path):

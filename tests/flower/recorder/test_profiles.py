@@ -1,6 +1,9 @@
 """What a client's reports add up to, and that no report can spoil a trace."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -10,7 +13,7 @@ from tests.flower.recorder import fleet
 from tracekit import Trace, load, validate
 from tracekit.schema import Profile
 from tracekit_flower import record
-from tracekit_flower.recorder.server.profiles import Timeline, facts_in, with_weight
+from tracekit_flower.recorder.profiles import Timeline, facts_in, with_weight
 
 
 def client_after(*profiles, weight=None):
@@ -76,6 +79,33 @@ def test_with_only_the_server_attached_volumes_are_unverified(path, notes):
 def test_the_mean_of_one_update_is_withheld_with_that_update():
     trace = fleet.recorded(fleet.numbered_loop(1), record(fleet.message_client(), update_norms=False), nodes=1).trace
     assert trace.rounds[0].update_norm is None
+
+
+WITH_NEW_FIELDS = """
+import importlib.util, json, sys
+spec = importlib.util.find_spec("tracekit.schema")
+added = "    momentum: Amount | None = None\\n    layers: Positive | None = None\\n    shuffles: bool | None = None\\n"
+source = spec.loader.get_source(spec.name).replace("    batch_size: ", added + "    batch_size: ")
+with open(sys.argv[1] + ".py", "w") as file:
+    file.write(source)
+spec = importlib.util.spec_from_file_location(spec.name, file.name)
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+
+from tests.flower.recorder import fleet
+from tracekit import load
+sent = [{"momentum": 0.9, "layers": 3, "shuffles": True}, {"momentum": -1, "layers": 0, "shuffles": [1]}]
+client = fleet.scripted(lambda client, _: ({"id": str(client), "profile": sent[client]}, {}))
+fleet.recorded(fleet.numbered_loop(1), client, nodes=2, path=sys.argv[1])
+print(json.dumps([[each.momentum, each.layers, each.shuffles] for each in load(sys.argv[1]).clients]))
+"""
+
+
+def test_a_scalar_field_that_is_added_to_the_schema_is_recorded_and_checked(path):
+    command = [sys.executable, "-c", WITH_NEW_FIELDS, path]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [[0.9, 3, True], [None, None, None]]
 
 
 BAD_REPORTS = {

@@ -9,10 +9,12 @@ from flwr.serverapp.strategy import FedAvg
 
 from tests.flower.recorder import fleet
 from tracekit import load
+from tracekit.schema import Round
 from tracekit_flower import record
 from tracekit_flower.grid_wrapper import GridWrapper
 from tracekit_flower.recorder.server.messages import phase_of, read_report, round_of
 from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.recorder.sink import Sink
 
 
 def picked(trace):
@@ -78,9 +80,9 @@ def test_a_reply_that_is_pulled_rounds_later_goes_into_its_own_round(path):
         assert fleet.statuses(load(path))[1] == {"1": "ok", "2": "timeout"}
         grid.pull_messages(late)
 
-    recorder = fleet.recorded(main, nodes=2, path=path)
-    assert fleet.statuses(recorder.trace)[1] == {"0": "ok", "1": "ok"}
-    assert load(path) == recorder.trace
+    sink = fleet.recorded(main, nodes=2, path=path)
+    assert fleet.statuses(sink.trace)[1] == {"0": "ok", "1": "ok"}
+    assert load(path) == sink.trace
 
 
 def test_each_reply_has_its_own_round_trip():
@@ -114,16 +116,16 @@ def test_nan_and_lists_are_stored_as_given(path):
 
 def test_a_replays_names_amendments_and_callbacks(path):
     told = []
-    recorder = fleet.recorded(
+    sink = fleet.recorded(
         lambda grid: grid.send_and_receive(fleet.train_messages([2, 3])),
         path=path,
         client_ids={4: "z", 3: "y", 2: "x"},
         label_names={"a": "cat"},
-        amend=lambda stored: stored.model_copy(update={"simulated_seconds": 7.0}),
-        on_round=told.append,
+        amend=lambda stored: {**stored, "simulated_seconds": 7.0},
+        on_round=lambda stored: told.append(Round(**stored)),
     )
-    assert recorder.trace.ids == ["z", "y", "x"]
-    assert recorder.trace.clients[2].label_counts == {"cat": 6, "b": 2}
+    assert sink.trace.ids == ["z", "y", "x"]
+    assert sink.trace.clients[2].label_counts == {"cat": 6, "b": 2}
     assert told == list(load(path).rounds)
     assert (told[0].simulated_seconds, [entry.id for entry in told[0].clients]) == (7.0, ["y", "x"])
 
@@ -131,7 +133,7 @@ def test_a_replays_names_amendments_and_callbacks(path):
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, ValueError])
 def test_a_run_that_is_stopped_keeps_its_finished_rounds(stop, path):
     def on_round(stored):
-        if stored.round == 2:
+        if stored["round"] == 2:
             raise stop
 
     with pytest.raises(stop):
@@ -147,13 +149,14 @@ def test_a_caller_can_say_which_round_it_is():
         for number in (1, 3):
             recorder.begin_round(number)
             grid.send_and_receive(fleet.train_messages([2], group="9"))
-            assert recorder.round == number
+            assert sink.trace.rounds[-1].round == number
 
-    with Recorder() as recorder:
+    sink = Sink()
+    with Recorder(sink) as recorder:
         fleet.run(main, fleet.message_client())
         recorder.update_run(factors=["labels"])
-    assert list(fleet.statuses(recorder.trace)) == [1, 3]
-    assert recorder.trace.run.factors == ["labels"]
+    assert list(fleet.statuses(sink.trace)) == [1, 3]
+    assert sink.trace.run.factors == ["labels"]
 
 
 def test_messages_and_replies_can_be_read_without_being_changed():
@@ -165,7 +168,7 @@ def test_messages_and_replies_can_be_read_without_being_changed():
         assert phase_of(fleet.train_messages([3], kind="query.size")[0]) is None
         (reply,) = grid.send_and_receive([message])
         assert read_report(reply) == read_report(reply)
-        assert (read_report(reply).id, read_report(reply).profile.label_counts) == ("1", fleet.LABELS[1])
+        assert (read_report(reply).id, read_report(reply).profile["label_counts"]) == ("1", fleet.LABELS[1])
         assert isinstance(reply.content["metrics"], MetricRecord) and "tracekit" in reply.content
 
     fleet.run(main, record(fleet.message_client()))

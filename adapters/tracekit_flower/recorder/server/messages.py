@@ -1,20 +1,26 @@
-"""Reading Flower's messages, in the layouts of the Message API and of the legacy layer."""
+"""Reading requests, answers and the client half's reports, in the layouts of the Message API and of the legacy layer.
 
+Nothing in a report is trusted: a value that makes no sense is unknown.
+"""
+
+import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common.constant import ErrorCode
 
-from tracekit.schema import Phase, Status
-from tracekit_flower.recorder.client import REPORT_KEY, id_in_error
-from tracekit_flower.recorder.server import reports, values
-from tracekit_flower.recorder.server.exchanges import Answer, Request
-from tracekit_flower.recorder.server.reports import Report
+from tracekit_flower.recorder.server import values
 from tracekit_flower.recorder.updates import Model
-from tracekit_flower.recorder.wire import split_status
+from tracekit_flower.recorder.wire import REPORT_KEY, id_in_error, split_status
 
+Node = Hashable
+Phase = Literal["train", "evaluate"]
+Status = Literal["ok", "error", "timeout", "lost"]
+
+_MAX_REPORT_CHARACTERS = 2**20
 _ROUND_KEYS = ("server-round", "server_round")
 _LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")
 _LEGACY_STATUS = ("fitres.status", "evaluateres.status")
@@ -28,6 +34,47 @@ _STATUSES: dict[int, Status] = {
 }
 
 
+@dataclass(frozen=True)
+class Report:
+    """What a client said about itself and about one message."""
+
+    id: str | None
+    seconds: float | None = None
+    steps: int | None = None
+    update_norm: float | None = None
+    measured: bool = False
+    """Whether the client compared the models itself. Without an `update_norm`, what it returned is then no model."""
+    failed: bool = False
+    profile: Mapping[str, Any] = field(default_factory=dict)
+    """As it was sent. `recorder.profiles` checks it against the schema."""
+    protected: bool = False
+    """Whether the client knows of the app's privacy mechanism, so that what it still sends was asked for."""
+
+
+@dataclass(slots=True)
+class Request:
+    """What the server asks of one node, through a Grid or a legacy proxy."""
+
+    node: Node
+    phase: Phase
+    number: int | None
+    """The round, if the message names one."""
+    size: int
+    model: Model
+
+
+@dataclass(slots=True)
+class Answer:
+    """How a request ended."""
+
+    status: Status
+    report: Report | None = None
+    size: int | None = None
+    weight: float | None = None
+    metrics: values.Metrics = field(default_factory=dict)
+    model: Model = field(default_factory=dict)
+
+
 def phase_of(message: Message) -> Phase | None:
     """Whether `message` asks for training or for evaluation. Queries are neither."""
     return _PHASES.get(message.metadata.message_type.partition(".")[0])
@@ -38,7 +85,8 @@ def round_of(message: Message) -> int | None:
     for record in message.content.values():
         if isinstance(record, ConfigRecord):
             for key in _ROUND_KEYS:
-                if key in record and (number := values.count(record[key])) is not None:
+                number = values.count(record.get(key))
+                if number is not None:
                     return number
     group = message.metadata.group_id
     return int(group) if group.isdecimal() and len(group) < 10 else None
@@ -48,9 +96,11 @@ def requests_in(messages: list[Message]) -> list[tuple[Message, Request]]:
     """The messages that ask for training or evaluation. Strategies share one content, which is read only once."""
     requests, seen = [], {}
     for message in messages:
-        if (phase := phase_of(message)) and message.has_content():
+        phase = phase_of(message)
+        if phase and message.has_content():
             content, metadata = message.content, message.metadata
-            if (key := (id(content), metadata.group_id)) not in seen:
+            key = (id(content), metadata.group_id)
+            if key not in seen:
                 seen[key] = (round_of(message), *_measure(content))
             requests.append((message, Request(metadata.dst_node_id, phase, *seen[key])))
     return requests
@@ -59,15 +109,14 @@ def requests_in(messages: list[Message]) -> list[tuple[Message, Request]]:
 def read_report(reply: Message) -> Report | None:
     """What the client half added to `reply`, which is left as it is. For an error, that is at most an id."""
     if reply.has_error():
-        name = id_in_error(reply.error.reason)
-        return None if name is None else reports.of_failure(name)
-    return reports.parse(_report_text(reply, remove=False))
+        return report_in_error(reply.error.reason)
+    return parse_report(_report_text(reply, remove=False))
 
 
 def take_report(reply: Message) -> Report | None:
     """What the client half added to `reply`, which is left as it would have been without it."""
     if reply.has_content():
-        return reports.parse(_report_text(reply, remove=True))
+        return parse_report(_report_text(reply, remove=True))
     if report := read_report(reply):
         reply.error = Error(reply.error.code, _ID_TAG.sub("", reply.error.reason or ""))
     return report
@@ -77,15 +126,45 @@ def _report_text(reply: Message, *, remove: bool) -> object:
     content = reply.content
     found: object = None
     for key in _LEGACY_STATUS:
-        if key in content and isinstance(record := content[key], ConfigRecord):
+        if key in content and isinstance(content[key], ConfigRecord):
+            record = content[key]
             own, found = split_status(record.get("message"))
             if remove and found is not None:
                 record["message"] = own
-    if REPORT_KEY in content and isinstance(record := content[REPORT_KEY], ConfigRecord):
-        found = record.get("report")
+    if REPORT_KEY in content and isinstance(content[REPORT_KEY], ConfigRecord):
+        found = content[REPORT_KEY].get("report")
         if remove:
             del content[REPORT_KEY]
     return found
+
+
+def parse_report(sent: object) -> Report | None:
+    """The report in the JSON text `sent`, or None if there is none or it is too long."""
+    if not isinstance(sent, str) or len(sent) > _MAX_REPORT_CHARACTERS:
+        return None
+    try:
+        fields = json.loads(sent)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(fields, dict):
+        return None
+    seconds, norm = values.amount(fields.get("seconds")), values.number(fields.get("update_norm"))
+    return Report(
+        id=values.name(fields.get("id")),
+        seconds=seconds if seconds is not None and seconds <= values.MAX_COUNT else None,
+        steps=values.count(fields.get("steps")),
+        update_norm=None if norm is None or norm < 0 else norm,
+        measured="update_norm" in fields,
+        failed=fields.get("failed") is True,
+        profile=fields["profile"] if isinstance(fields.get("profile"), dict) else {},
+        protected=fields.get("protected") is True,
+    )
+
+
+def report_in_error(reason: str | None) -> Report | None:
+    """All that is known of a client that raised: its id, if the error's text has one."""
+    name = id_in_error(reason)
+    return None if name is None else Report(values.name(name), failed=True)
 
 
 def answer_in(reply: Message, report: Report | None, weight_keys: tuple[str, ...]) -> Answer:

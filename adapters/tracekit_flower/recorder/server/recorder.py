@@ -1,29 +1,69 @@
-"""The recorder of one run."""
+"""The recorder of one run, and the options that its user has.
 
+What it sees goes to one callable, `emit`, as records: dicts that JSON can hold, and that are never changed afterwards.
+Nothing comes back. What is withheld is left out of them, but an app may show its differential privacy only after some
+rounds, and then `withhold` asks for what was already sent to be dropped.
+
+==========  ================================  ==========================================================================
+`kind`      Other keys                        Meaning
+==========  ================================  ==========================================================================
+start       run, label_names                  The fields of the trace's `Run`, and the trace's names for reported labels
+run         run                               Those fields, once they have changed
+clients     renamed, since, reports           New ids by old id, for the rounds from `since` on, or None for a client
+                                              that is gone. Then, by id, the profiles that clients have newly reported.
+round       round                             The fields of a `Round`. It replaces an earlier one with its number.
+late        round, entry                      What has since been learnt of one `ClientRound` of an emitted round
+metrics     round, group, metrics             Metrics of an earlier round, which fill in those that it lacks
+withhold    what                              Drop the "labels", or the update "norms", that have been emitted
+end         ids                               The run is over, and this is the order of its clients
+==========  ================================  ==========================================================================
+"""
+
+import logging
 import platform
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from datetime import UTC, datetime
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any, Self
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import flwr
+from flwr.server import ClientManager
 from flwr.serverapp import Grid
 
-from tracekit.files import PathLike
-from tracekit.format import Writer
-from tracekit.format.trace import Trace
-from tracekit.schema import Round, Run
-from tracekit_flower.recorder.server.book import Book
-from tracekit_flower.recorder.server.grid import RecordingGrid
+from tracekit.patches import patched
+from tracekit_flower.recorder.server import values
+from tracekit_flower.recorder.server.clients import Clients
+from tracekit_flower.recorder.server.grid import RecordingGrid, RecordingProxies
 from tracekit_flower.recorder.server.guard import Guard, passing_errors
-from tracekit_flower.recorder.server.hooks import current_watcher, watching
-from tracekit_flower.recorder.server.ledger import Ledger, OpenWriter
-from tracekit_flower.recorder.server.notes import Notes
-from tracekit_flower.recorder.server.roster import Roster
-from tracekit_flower.recorder.server.watcher import Watcher
+from tracekit_flower.recorder.server.rounds import Emit, Fields, Rounds
+from tracekit_flower.recorder.server.strategies import StrategyWatcher, current_watcher
+
+log = logging.getLogger("tracekit")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """The keywords of `record` on a server."""
+
+    keep_config: Collection[str] = ()
+    dataset: str | None = None
+    workload: str | None = None
+    keep_labels: bool = False
+    keep_update_norms: bool = False
+    roll_call: bool = False
+
+    def describe(self, simulated: bool, config: Mapping[str, Any], app: str | None) -> Fields:
+        """The fields of the trace's `Run`, without the strings of `config` that are not to be kept."""
+        workload = self.workload or app
+        return {
+            "source": "simulation" if simulated else "deployment",
+            "config": values.settings(config, self.keep_config),
+            "dataset": values.text(str(self.dataset)) if self.dataset else None,
+            "workload": values.text(str(workload)) if workload else None,
+        }
 
 
 class Recorder:
@@ -31,49 +71,41 @@ class Recorder:
 
     Parameters
     ----------
-    path
-        Where the trace goes. If that is taken, it gets a number. None keeps the trace in memory only.
+    emit
+        Takes each record.
     run
-        What is known about the run. The start, the versions and the strategy are added unless they are given.
+        The known fields of the trace's `Run`. The start, the versions and the strategy are added.
     client_ids
         The clients' ids by node id, where they are known in advance. All are listed, in this order.
     label_names
         The trace's name for each label that clients report.
     amend
-        Changes a round before it is stored, which in a loop of the app's own can happen more than once.
+        Changes a round's fields before they are emitted, which in a loop of the app's own can happen more than once.
     on_round
-        Called once with each finished round. Its exceptions, and those of `amend`, reach the app.
-    open_writer
-        Claims `path`. A process that may not write there passes one that has another process do so.
+        Called once with each finished round's fields. Its exceptions, and those of `amend`, reach the app.
     """
 
     def __init__(
         self,
-        path: PathLike | None = None,
+        emit: Emit,
+        run: Fields | None = None,
         *,
-        run: Run | None = None,
         client_ids: Mapping[int, str] | None = None,
         label_names: Mapping[str, str] | None = None,
-        amend: Callable[[Round], Round] | None = None,
-        on_round: Callable[[Round], object] | None = None,
-        open_writer: OpenWriter = Writer,
+        amend: Callable[[Fields], Fields] = lambda round: round,
+        on_round: Callable[[Fields], object] = lambda round: None,
     ) -> None:
-        self.notes = Notes()
-        self.guard = Guard(self.notes)
-        target = None if path is None else Path(path).expanduser().absolute()
-        roster = Roster(client_ids or {}, self.notes)
-        self._ledger = Ledger(target, _started(run or Run(source="deployment")), roster, self.notes, open_writer)
-        callbacks = passing_errors(amend or (lambda stored: stored)), passing_errors(on_round or (lambda stored: None))
-        self.book = Book(self._ledger, label_names or {}, *callbacks)
-        self.watcher = Watcher(self.book, self.guard)
-        self.patches = ExitStack()
+        self._emit, self._label_names = emit, dict(label_names or {})
+        self._run = _started(run or {"source": "deployment"})
+        self._guard = Guard()
+        self._rounds = Rounds(emit, Clients(client_ids or {}), passing_errors(amend), passing_errors(on_round))
+        self._watcher = StrategyWatcher(self._rounds, self._guard, self._name_strategy)
+        self._patches = ExitStack()
         self._grids: list[RecordingGrid] = []
-        self._trace: Trace | None = None
 
-    def __enter__(self) -> Self:
-        if self.path is not None:
-            self.guard(self._ledger.open)
-        self.patches.enter_context(watching(self.watcher))
+    def __enter__(self) -> "Recorder":
+        self._guard(self._emit, {"kind": "start", "run": self._run, "label_names": self._label_names})
+        self._patches.enter_context(self._watcher.watching())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -81,69 +113,99 @@ class Recorder:
         try:
             if kind is None:
                 for grid in self._grids:
-                    self.guard(grid.collect_late_names)
-                self.guard(self.book.conclude)
+                    self._guard(grid.collect_late_names)
+                self._guard(self._rounds.conclude)
                 finished = True
         finally:
-            self.patches.close()
+            self._patches.close()
             self.update_run(finished=finished)
-            self.guard(self._ledger.rename)
-            self.guard(self._ledger.close)
-            self.guard.closed = True
+            self._guard(self._rounds.emit_clients)
+            self._guard(self._emit, {"kind": "end", "ids": [member.name for member in self._rounds.clients.members()]})
+            self._guard.closed = True
 
     def grid(self, inner: Grid, *, roll_call: bool = False) -> Grid:
         """A Grid that works as `inner` does, and is recorded. A `roll_call` asks recorded clients for their ids."""
-        grid = RecordingGrid(inner, self.book, self.guard, roll_call)
-        self.guard(self.patches.enter_context, grid.watch_polls())
-        self.book.list_nodes = lambda: list(inner.get_node_ids())
+        grid = RecordingGrid(inner, self._rounds, self._guard, roll_call)
+        self._guard(self._patches.enter_context, grid.watch_polls())
+        self._rounds.list_nodes = lambda: list(inner.get_node_ids())
         self._grids.append(grid)
         return grid
 
+    def watch_proxies(self, manager: ClientManager) -> None:
+        """Record a legacy Server, which calls a proxy for each client that its strategy picks from `manager`."""
+        proxies = RecordingProxies(manager, self._rounds, self._guard, self._patches, self.grid)
+        self._rounds.list_nodes = proxies.online
+        self._watcher.on_instructions = proxies.watch
+
     def begin_round(self, number: int) -> None:
         """Say that the messages from now on are those of round `number`, whatever they say themselves."""
-        self.guard(self.book.announce, number)
+        self._guard(self._rounds.announce, number)
 
     def update_run(self, **fields: Any) -> None:
         """Change fields of the trace's `Run`. They are stored with the next round, and at the end."""
-        self._ledger.run = Run(**{**self._ledger.run.model_dump(), **fields})
-        self._trace = None
+        if self._run | fields != self._run:
+            self._run = self._run | fields
+            self._guard(self._emit, {"kind": "run", "run": self._run})
+
+    def _name_strategy(self, name: str) -> None:
+        self.update_run(strategy=self._run.get("strategy") or values.text(name))
+
+    def respect_privacy(self, options: ServerOptions, config: Mapping[str, Any]) -> None:
+        """Look for differential privacy in `config`, and in the run from now on.
+
+        Clients may not see that the app adds noise, so what they would have withheld is then left out here.
+        """
+
+        def withhold(sign: str) -> None:
+            if not options.keep_update_norms:
+                self._rounds.withhold_norms()
+            if not options.keep_labels:
+                self._rounds.withhold_labels()
+                log.warning(
+                    "The app uses differential privacy, to judge by %s, so by default the trace has no label counts "
+                    "and no update norms. To keep them, pass `--labels exact --update-norms` to `tracekit record`; or "
+                    'else `labels="exact", update_norms=True` to the client\'s record() and `keep_labels=True, '
+                    "keep_update_norms=True` to the server's.",
+                    sign,
+                )
+
+        self._rounds.on_privacy = withhold
+        self._guard(self._rounds.look_for_privacy, config)
 
     @property
-    def round(self) -> int:
-        """The number of the round in progress."""
-        return self.book.number
+    def has_trained(self) -> bool:
+        """Whether any client has trained."""
+        return self._rounds.has_trained
 
-    @property
-    def path(self) -> Path | None:
-        """The file that the trace is in."""
-        return self._ledger.path
-
-    @property
-    def failure(self) -> OSError | None:
-        """Why the latest write failed, if it did."""
-        return self._ledger.failure
-
-    @property
-    def saved_rounds(self) -> int:
-        """How many rounds are on disk, not counting round 0. After a `failure` that is fewer than `trace` has."""
-        return self._ledger.saved_rounds()
-
-    @property
-    def trace(self) -> Trace:
-        """The rounds stored so far."""
-        with self.guard.lock:
-            if self._trace is None or not self.guard.closed:
-                self._ledger.rename()
-                self._trace = self._ledger.trace()
-            return self._trace
+    def advise(self) -> None:
+        """After the run, log what could not be seen, and how to have it recorded."""
+        rounds, members = self._rounds, self._rounds.clients.members()
+        if not rounds.has_trained:
+            log.warning("No client trained, so the trace says nothing about training.")
+        elif not rounds.has_reports:
+            log.warning(
+                "No client sent a report, so batch sizes, epochs and labels are unknown and volumes are unverified. "
+                "To record them, add `app = record(app)` to the ClientApp."
+            )
+        elif nameless := sum(member.claim is None for member in members):
+            log.info(
+                "%d of %d clients go by their node id, because they gave no id of their own. A node gives one when it "
+                "first answers, if its node config has `tracekit-id` or its record() has `client_id`.",
+                nameless,
+                len(members),
+            )
+        if rounds.number and not rounds.has_central_metrics and not self._watcher.saw_strategy:
+            log.info("No central metrics were seen. In a loop of your own, pass them to `record_metrics({...})`.")
 
 
-def _started(run: Run) -> Run:
-    software = {"python": platform.python_version(), "flwr": flwr.__version__, "tracekit": version("fl-tracekit")}
+def _started(run: Fields) -> Fields:
+    software = {"python": platform.python_version(), "flwr": flwr.__version__}
+    with suppress(PackageNotFoundError):
+        software["tracekit"] = version("fl-tracekit")
     if torch := getattr(sys.modules.get("torch"), "__version__", None):
         software["torch"] = str(torch)
-    started = run.started or datetime.now(UTC).isoformat(timespec="seconds")
-    return run.model_copy(update={"started": started, "finished": False, "software": software | run.software})
+    started = time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime())
+    return run | {"started": started, "finished": False, "software": software}
 
 
 def record_metrics(metrics: Mapping[str, Any]) -> None:
@@ -152,6 +214,24 @@ def record_metrics(metrics: Mapping[str, Any]) -> None:
     Before the first round they go into round 0. When nothing is being recorded, this does nothing.
     """
     if watcher := current_watcher():
-        watcher.guard(watcher.book.add_metrics, "central", metrics)
-        if not watcher.book.steered:
-            watcher.guard(watcher.book.checkpoint)
+        watcher.guard(watcher.rounds.add_metrics, "central", metrics)
+        watcher.guard(watcher.rounds.checkpoint)
+
+
+class _ToFlower(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logging.getLogger("flwr").log(record.levelno, "tracekit: %s", record.getMessage())
+
+
+@contextmanager
+def in_flower_log() -> Iterator[None]:
+    """Show tracekit's notes in the run's own log, unless the app has given them a place."""
+    with ExitStack() as stack:
+        if not log.handlers:
+            handler = _ToFlower()
+            log.addHandler(handler)
+            stack.callback(log.removeHandler, handler)
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(log.level or logging.INFO)
+            stack.enter_context(patched(log, "propagate", False))
+        yield

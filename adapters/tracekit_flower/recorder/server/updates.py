@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit_flower.recorder.server.reports import Report
+from tracekit_flower.recorder.server.messages import Report
 from tracekit_flower.recorder.updates import Model, Pairs, distance, dot, pairs
 
 
@@ -30,9 +30,9 @@ class MeanUpdate:
         if not returned:
             return
         arrays = _pairs(sent, returned)
-        if report is None or report.private:
+        if report is None or not report.measured:
             self._known = self._known and distance(arrays) is not None
-        else:  # The client has looked already.
+        else:
             self._known = self._known and bool(arrays) and report.update_norm is not None
         self.clients += 1
         self._weight += weight

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tracekit.schema import Metric, Setting
+Metrics = dict[str, float | list[float]]
+Setting = bool | int | float | str
 
 MAX_TEXT = 1_000
 MAX_METRICS = 1_000
@@ -22,6 +23,11 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 def text(value: str) -> str:
     """`value` with what HDF5 cannot store replaced, and cut to the format's limit."""
     return _UNSTORABLE.sub("\ufffd", value[:MAX_TEXT])
+
+
+def name(value: Any) -> str | None:
+    """A string that is not empty."""
+    return text(value) if isinstance(value, str) and value else None
 
 
 def number(value: Any) -> float | None:
@@ -48,19 +54,20 @@ def count(value: Any) -> int | None:
     return int(found) if found is not None and found <= MAX_COUNT and found.is_integer() else None
 
 
-def metrics(given: Mapping[Any, Any]) -> dict[str, Metric]:
+def metrics(given: Mapping[Any, Any]) -> Metrics:
     """The numbers and lists of numbers in `given`. Text is never kept, since it can hold anything."""
-    kept: dict[str, Metric] = {}
+    kept: Metrics = {}
     room = MAX_METRIC_VALUES
-    for name, value in islice(given.items(), MAX_METRICS):
-        if not isinstance(name, str) or not name:
+    for key, value in islice(given.items(), MAX_METRICS):
+        if not isinstance(key, str) or not key:
             continue
-        if (scalar := number(value)) is not None:
-            kept[text(name)] = scalar
+        scalar = number(value)
+        if scalar is not None:
+            kept[text(key)] = scalar
         elif isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1) == 1 and len(value) <= room:
-            items = [found for item in value if (found := number(item)) is not None]
+            items = [item for item in map(number, value) if item is not None]
             if len(items) == len(value):
-                kept[text(name)] = items
+                kept[text(key)] = items
                 room -= len(items)
     return kept
 

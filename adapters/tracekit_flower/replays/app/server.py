@@ -1,20 +1,16 @@
 """Running an app's ServerApp for the plan's number of rounds, with the chosen strategy."""
 
 import copy
-import inspect
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from flwr.app import Context, Message, RecordDict
 from flwr.common import GetParametersIns, Parameters
 from flwr.server import Server
-from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -22,6 +18,7 @@ from tracekit.errors import ReplayError
 from tracekit_flower import compat
 from tracekit_flower.config import Config
 from tracekit_flower.grid_wrapper import GridWrapper
+from tracekit_flower.hooks import Proceed, ServerLoop, Subscriber, subscribed
 from tracekit_flower.replays.app.chance import seeded
 from tracekit_flower.replays.app.failures import explained
 from tracekit_flower.replays.app.messages import work_of
@@ -41,59 +38,42 @@ def run_server(
     *,
     rehearsal: bool = False,
 ) -> bool:
-    """Whether the app used one of Flower's loops. In a loop of its own, only its config can set the rounds."""
-    loops = _Loops(rounds, choice, rehearsal)
+    """Run the server, and tell whether it used a loop of Flower's. In its own, only its config can set the rounds."""
+    loops = _LoopControl(rounds, choice, rehearsal)
     context = Context(grid.run.run_id, compat.SERVER_NODE, {}, RecordDict(), config)
     with session.active(), explained("The app's server failed.", session.mirror):
         with seeded(seed):
             app = session.load("serverapp")
-        with seeded(seed), loops.hooked():
-            app(_Checked(grid, loops), context)
+        with seeded(seed), subscribed(loops):
+            app(_OwnLoopGrid(grid, loops), context)
     return loops.entered
 
 
-class _Loops:
-    """Flower's three ways to run a strategy: `Strategy.start`, the legacy `Server`, and the legacy workflow."""
+class _LoopControl(Subscriber):
+    """Sets the rounds and the strategy of Flower's own loops. A rehearsal has no central evaluation."""
 
     def __init__(self, rounds: int, choice: StrategyChoice | None, rehearsal: bool) -> None:
         self.rounds, self.choice, self._rehearsal = rounds, choice, rehearsal
         self.entered = False
 
-    @contextmanager
-    def hooked(self) -> Iterator[None]:
-        start, fit, workflow = Strategy.start, Server.fit, DefaultWorkflow.__call__
-        signature = inspect.signature(start)
-
-        def our_start(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs).arguments
-            strategy = self._strategy(given.pop("self"), legacy=False)
-            if self._rehearsal:
-                given["evaluate_fn"] = None
-            return start(strategy, **{**given, "num_rounds": self.rounds})
-
-        def our_fit(server: Server, num_rounds: int, timeout: float | None) -> Any:
-            server.strategy = self._strategy(server.strategy, True, partial(_clients_model, server, timeout))
-            return fit(server, self.rounds, timeout)
-
-        def our_workflow(flow: DefaultWorkflow, grid: Grid, context: Any) -> None:
-            context.strategy = self._strategy(context.strategy, legacy=True)
-            context.config = replace(context.config, num_rounds=self.rounds)
-            workflow(flow, grid, context)
-
-        with (
-            patch.object(Strategy, "start", our_start),
-            patch.object(Server, "fit", our_fit),
-            patch.object(DefaultWorkflow, "__call__", our_workflow),
-        ):
-            yield
-
-    def _strategy(self, own: Any, legacy: bool, parameters: Any = None) -> Any:
+    def loop(self, loop: ServerLoop, proceed: Proceed) -> Any:
+        if loop.overridden:
+            return proceed()
         self.entered = True
-        strategy = swapped(own, self.choice, legacy, parameters) if self.choice else own
+        legacy, given = not isinstance(loop.owner, Strategy), loop.arguments
+        if self.choice:
+            fetch = partial(_clients_model, loop.owner, given["timeout"]) if isinstance(loop.owner, Server) else None
+            loop.strategy = swapped(loop.strategy, self.choice, legacy, fetch)
         if self._rehearsal and legacy:
-            strategy = copy.copy(strategy)
-            strategy.evaluate = lambda *args, **kwargs: None
-        return strategy
+            loop.strategy = copy.copy(loop.strategy)
+            loop.strategy.evaluate = lambda *args, **kwargs: None
+        elif self._rehearsal:
+            given["evaluate_fn"] = None
+        if isinstance(loop.owner, Strategy | Server):
+            given["num_rounds"] = self.rounds
+        else:
+            given["context"].config = replace(given["context"].config, num_rounds=self.rounds)
+        return proceed()
 
 
 def _clients_model(server: Server, timeout: float | None) -> Parameters:
@@ -102,10 +82,10 @@ def _clients_model(server: Server, timeout: float | None) -> Parameters:
     return client.get_parameters(GetParametersIns({}), timeout, 0).parameters
 
 
-class _Checked(GridWrapper):
+class _OwnLoopGrid(GridWrapper):
     """Stops a server's own loop if it would wait for ever, or if its strategy was to be swapped."""
 
-    def __init__(self, inner: Grid, loops: _Loops) -> None:
+    def __init__(self, inner: Grid, loops: _LoopControl) -> None:
         super().__init__(inner)
         self._loops = loops
         self._polls, self._since = 0, time.monotonic()

@@ -1,10 +1,17 @@
-"""A client's profile over a run: which reports fill it in, and which are changes."""
+"""Reported profiles, checked against the schema, and what they add up to over a run: a client and its changes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, get_args
+from contextlib import suppress
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
-from tracekit.schema import Change, Client, Origin, Phase
+from pydantic import TypeAdapter, ValidationError
+
+from tracekit.format.consistency import DATA_FIELDS, VOLUME_OF, consistent
+from tracekit.schema import Change, Client, Origin, Phase, Profile
 from tracekit_flower.recorder.server import values
+from tracekit_flower.recorder.server.clients import without_labels
 
 
 class Fact(NamedTuple):
@@ -15,70 +22,69 @@ class Fact(NamedTuple):
 
 
 Facts = dict[str, Fact]
-# The fields that describe one set of data. They change together, so that counts are never left with another's volume.
-_DATA = {"train": ("volume", "label_counts", "distinct_labels"), "evaluate": ("eval_volume", "eval_label_counts")}
+_ORIGINS = get_args(Origin)
 _STRENGTH = {"withheld": 0, "unverified": 1, "partial": 2}
-_UNSURE = ("noised", "unverified")
-_UNKNOWN = Fact(None, None)
 
 
-def _positive(value: Any) -> int | None:
-    return values.count(value) or None
+def read_profile(reported: Mapping[str, Any]) -> Profile:
+    """The values of a reported profile that make sense."""
+    return Profile.model_validate(_fields(facts_in(reported)))
 
 
-def _name(value: Any) -> str | None:
-    return values.text(value) if isinstance(value, str) and value else None
+def facts_in(reported: Mapping[str, Any], label_names: Mapping[str, str] | None = None) -> Facts:
+    """The reported values that make sense, with their origins. Counts that contradict the volume do not."""
+    origins = reported["origins"] if isinstance(reported.get("origins"), dict) else {}
+    facts = {}
+    for name, (clean, adapter) in _readers().items():
+        origin = origins.get(name) if origins.get(name) in _ORIGINS else None
+        value = None if origin == "withheld" or name not in reported else clean(reported[name])
+        if value is not None:
+            if label_names and name in VOLUME_OF:
+                value = _relabelled(value, label_names)
+            with suppress(ValidationError):
+                facts[name] = Fact(adapter.validate_python(value), origin)
+        elif origin == "withheld":
+            facts[name] = Fact(None, origin)
+    return _repaired(facts)
+
+
+@cache
+def _readers() -> dict[str, tuple[Callable[[Any], Any], TypeAdapter[Any]]]:
+    """For each value of a `Profile`: what cuts it down to what a trace can hold, and the schema's own check."""
+    by_name: dict[str, Any] = {"custom": _custom, **dict.fromkeys(VOLUME_OF, _counts)}
+    by_type: dict[Any, Any] = {int: _whole, float: values.number, str: values.name}
+    readers = {}
+    for name, field in Profile.model_fields.items():
+        kind = field.annotation
+        while get_origin(kind) in (Annotated, Union, UnionType):
+            kind = get_args(kind)[0]
+        readers[name] = (
+            by_name.get(name) or by_type.get(kind, lambda value: value),
+            TypeAdapter(field.rebuild_annotation()),
+        )
+    del readers["origins"]
+    return readers
+
+
+def _whole(value: Any) -> int | None:
+    found = values.number(value)
+    return int(found) if found is not None and found.is_integer() and abs(found) <= values.MAX_COUNT else None
 
 
 def _counts(value: Any) -> dict[str, int] | None:
     if not isinstance(value, dict):
         return None
-    counts = {values.text(label): found for label, sent in value.items() if (found := values.count(sent)) is not None}
-    return {label: found for label, found in counts.items() if found} if len(counts) == len(value) else None
+    counts = {values.text(label): values.count(sent) for label, sent in value.items()}
+    if len(counts) < len(value) or None in counts.values():
+        return None
+    return {label: found for label, found in counts.items() if found}
 
 
 def _custom(value: Any) -> dict[str, Any] | None:
     if not isinstance(value, dict) or len(value) > values.MAX_METRICS:
         return None
-    return {values.text(key): kept for key, sent in value.items() if (kept := values.setting(sent)) is not None} or None
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "batch_size": _positive,
-    "epochs": values.count,
-    "accumulation": _positive,
-    "volume": values.count,
-    "label_counts": _counts,
-    "distinct_labels": values.count,
-    "eval_volume": values.count,
-    "eval_label_counts": _counts,
-    "optimizer": _name,
-    "learning_rate": values.amount,
-    "epsilon": values.amount,
-    "min_count": _positive,
-    "custom": _custom,
-}
-
-
-def facts_in(claims: Mapping[str, Any], label_names: Mapping[str, str] | None = None) -> Facts:
-    """The values of a reported profile that make sense. Counts that contradict the volume do not."""
-    origins = claims["origins"] if isinstance(claims.get("origins"), dict) else {}
-    facts = {}
-    for name, read in _READERS.items():
-        origin = origins.get(name) if origins.get(name) in get_args(Origin) else None
-        value = None if origin == "withheld" or name not in claims else read(claims[name])
-        if value is not None and label_names and read is _counts:
-            value = _relabelled(value, label_names)
-        if value is not None or origin == "withheld":
-            facts[name] = Fact(value, origin)
-    return _repaired(facts)
-
-
-def _repaired(facts: Facts) -> Facts:
-    for group in _DATA.values():
-        if not _coherent(facts, group):
-            facts = {name: fact for name, fact in facts.items() if name not in group[1:]}
-    return facts
+    settings = ((values.text(key), values.setting(sent)) for key, sent in value.items())
+    return {key: setting for key, setting in settings if setting is not None} or None
 
 
 def _relabelled(counts: Mapping[str, int], names: Mapping[str, str]) -> dict[str, int]:
@@ -91,48 +97,25 @@ def _relabelled(counts: Mapping[str, int], names: Mapping[str, str]) -> dict[str
 
 def with_weight(facts: Facts, phase: Phase, weight: float | None) -> Facts:
     """`facts` with the aggregation weight for a volume, if they say nothing about the data."""
-    volume, counts = _DATA[phase][:2]
-    if volume in facts or _value(facts, counts) is not None or (samples := values.count(weight)) is None:
+    volume, counts = DATA_FIELDS[phase][:2]
+    samples = values.count(weight)
+    if samples is None or volume in facts or counts in _fields(facts):
         return facts
     guessed = {**facts, volume: Fact(samples, "unverified")}
-    return guessed if _coherent(guessed, _DATA[phase]) else facts
+    return guessed if consistent(_fields(guessed), counts) else facts
 
 
-def without_labels(facts: Facts) -> Facts:
-    """`facts` with all that they say about labels withheld, except for noised counts."""
-    names = [name for group in _DATA.values() for name in group[1:] if name in facts]
-    return facts | {name: Fact(None, "withheld") for name in names if facts[name].origin != "noised"}
+def _repaired(facts: Facts) -> Facts:
+    """`facts` without what they say about the labels of any data that they contradict themselves on."""
+    fields = _fields(facts)
+    wrong = [name for group in DATA_FIELDS.values() if not consistent(fields, group[1]) for name in group[1:]]
+    return {name: fact for name, fact in facts.items() if name not in wrong}
 
 
-def fields_of(facts: Facts) -> dict[str, Any]:
+def _fields(facts: Facts) -> dict[str, Any]:
     """`facts` as the fields of a `Profile`."""
     origins = {name: fact.origin for name, fact in facts.items() if fact.origin}
     return {name: fact.value for name, fact in facts.items() if fact.value is not None} | {"origins": origins}
-
-
-def _value(facts: Facts, name: str) -> Any:
-    return facts[name].value if name in facts else None
-
-
-def _contradict(first: Fact, second: Fact) -> bool:
-    """Whether two accounts of one number differ in a way that their origins do not explain."""
-    if first.value is None or second.value is None or first.value == second.value:
-        return False
-    low, high = sorted((first, second), key=lambda fact: fact.value)
-    return high.origin not in _UNSURE and low.origin not in (*_UNSURE, "partial", "suppressed")
-
-
-def _coherent(facts: Facts, group: tuple[str, ...]) -> bool:
-    """The format's rules for one set of data. The validator's own take a millisecond a client."""
-    volume, counts, distinct = (facts.get(name, _UNKNOWN) for name in (*group, "")[:3])
-    if _contradict(distinct, volume) and distinct.value > volume.value:
-        return False
-    if counts.value is None:
-        return True
-    if counts.origin == "suppressed" and any(n < (_value(facts, "min_count") or 0) for n in counts.value.values()):
-        return False
-    total, held = Fact(_size(counts), counts.origin), Fact(len(counts.value), counts.origin)
-    return not _contradict(total, volume) and not _contradict(held, distinct)
 
 
 def _size(fact: Fact) -> Any:
@@ -148,7 +131,8 @@ def _sort(current: Facts, reported: Facts) -> tuple[Facts, Facts]:
         if old is None:
             better[name] = new
         elif name == "custom":
-            if old.value and new.value and (merged := old.value | new.value) != old.value:
+            merged = old.value | new.value if old.value and new.value else old.value
+            if merged != old.value:
                 (better if old.value.items() <= merged.items() else changed)[name] = Fact(merged, new.origin)
         elif gain := _STRENGTH.get(new.origin or "", 3) - _STRENGTH.get(old.origin or "", 3):
             if gain > 0:
@@ -180,8 +164,10 @@ class Timeline:
         since, current = self.stages[-1]
         better, changed = _sort(current, reported)
         outdated: list[str] = []
-        for group in _DATA.values():
-            if any(name in changed for name in group) or not _coherent(current | better | changed, group):
+        merged = _fields(current | better | changed)
+        # The fields of one set of data change together, so that counts are never left with another's volume.
+        for group in DATA_FIELDS.values():
+            if any(name in changed for name in group) or not consistent(merged, group[1]):
                 outdated += group
         self._fill_in({name: fact for name, fact in better.items() if name not in outdated})
         if changed or outdated:
@@ -191,14 +177,14 @@ class Timeline:
 
     def withhold_labels(self) -> None:
         for position, (since, facts) in enumerate(self.stages):
-            self._set(position, since, without_labels(facts))
+            self._set(position, since, facts_in(without_labels(_fields(facts))))
 
     def _fill_in(self, better: Facts) -> None:
         """Put `better` into the latest profile, and into the earlier ones that knew no more than it did."""
         before = self.stages[-1][1]
         for position in reversed(range(len(self.stages))):
             since, facts = self.stages[position]
-            for group in _DATA.values():
+            for group in DATA_FIELDS.values():
                 if any(facts.get(name) != before.get(name) for name in group):
                     better = {name: fact for name, fact in better.items() if name not in group}
             better = {name: fact for name, fact in better.items() if facts.get(name) == before.get(name)}
@@ -212,8 +198,8 @@ class Timeline:
 
     def change(self, position: int) -> Change:
         since, facts = self.stages[position]
-        return Change(round=since, **fields_of(facts))
+        return Change(round=since, **_fields(facts))
 
     def client(self, name: str) -> Client:
         changes = [self.change(position) for position in range(1, len(self.stages))]
-        return Client(id=name, changes=changes, **fields_of(self.stages[0][1] if self.stages else {}))
+        return Client(id=name, changes=changes, **_fields(self.stages[0][1] if self.stages else {}))
