@@ -10,6 +10,7 @@ from flwr.clientapp import ClientApp
 from tracekit import plan
 from tracekit_flower import declare, engines, record
 from tracekit_flower.recorder.server.recorder import Recorder
+from tracekit_flower.recorder.sink import Sink
 
 SECONDS_A_STEP = (0.004, 0.01, 0.025, 0.05)
 STEPS_AN_EPOCH = 10
@@ -31,12 +32,13 @@ def deployment(epochs, picks):
 
     def server(grid):
         nodes = sorted(grid.get_node_ids())
-        with Recorder(None) as recorder:
+        sink = Sink()
+        with Recorder(sink) as recorder:
             recorded = recorder.grid(grid)
             for number, clients in enumerate(picks, 1):
                 content = {"arrays": ArrayRecord([np.zeros(62_000)]), "config": ConfigRecord({"server-round": number})}
                 list(recorded.send_and_receive([Message(RecordDict(content), nodes[k], "train") for k in clients]))
-        return recorder.trace
+        return sink.trace
 
     return engines.run("grpc", server, client, len(epochs))
 

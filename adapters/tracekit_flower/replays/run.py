@@ -14,16 +14,15 @@ from flwr.clientapp import ClientApp
 from tracekit import validate
 from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike, output_path
-from tracekit.format import Writer, as_trace, load, move, save
+from tracekit.format import as_trace, load, move, save
 from tracekit.format.trace import Trace
 from tracekit.planning import available_factors
 from tracekit.schema import Round, Source
 from tracekit.wording import counted
 from tracekit_flower import engines
-from tracekit_flower.recorder.server.ledger import OpenWriter
 from tracekit_flower.replays.preparation import Prepared, prepare
-from tracekit_flower.replays.sandboxed import OnRound, run_sandboxed
-from tracekit_flower.replays.server import Served, serve
+from tracekit_flower.replays.sandboxed import run_sandboxed
+from tracekit_flower.replays.server import OnRound, Served, serve, serve_to
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.verification import explain_unverified
 
@@ -185,9 +184,12 @@ def execute(
         on_start(prepared)
     path = output.path if output else None
     client = prepared.workload.client(prepared.plan)
-    run = partial(_on_engine, prepared, client, engine, ray_address, path)
+    run = partial(_on_engine, prepared, client, engine, ray_address)
     try:
-        served = run_sandboxed(prepared.app.sandbox(), run, on_round) if prepared.app else run(on_round, Writer)
+        if prepared.app:
+            served = run_sandboxed(prepared.app.sandbox(), partial(run, serve_to), path, on_round)
+        else:
+            served = run(serve, path, on_round)
         path = served.path
         if served.stopped_by:
             _say_what_is_kept(served.path)
@@ -206,15 +208,16 @@ def _on_engine(
     client: Callable[[], ClientApp],
     engine: str,
     ray_address: str | None,
-    path: Path | None,
+    server: Callable[..., Any],
+    destination: object,
     on_round: OnRound,
-    open_writer: OpenWriter,
-) -> Served:
+) -> Any:
+    """Call `server` on an engine: `serve` with a path as its `destination`, or `serve_to` with what takes records."""
     source: Source = "deployment" if engine in RUNTIMES else "replay"
     with _within_reach(on_round, engine) as callback:
         return engines.run(
             engine,
-            partial(serve, prepared, source, path, callback, open_writer=open_writer),
+            partial(server, prepared, source, destination, callback),
             client,
             len(prepared.plan.ids),
             workers=prepared.workers,

@@ -16,7 +16,8 @@ from tracekit.planning.participation import OK, PHASES
 from tracekit.planning.timing import Clock
 from tracekit.schema import ClientRound, Phase, Profile, Round, Status
 from tracekit.wording import counted, listed
-from tracekit_flower.recorder.server.reports import Report
+from tracekit_flower.recorder.profiles import read_profile
+from tracekit_flower.recorder.server.messages import Report
 from tracekit_flower.replays.workload import Workload
 
 log = logging.getLogger("tracekit")
@@ -86,12 +87,13 @@ class Verification:
                 ["participation"], assignment.round, f"client {report.id} answered in place of client {assignment.id}"
             )
         turn.reported = True
+        profile = read_profile(report.profile)
         for scalar in self.plan.units:
-            if getattr(report.profile, scalar.field) is not None:
-                turn.found[scalar.name] = getattr(report.profile, scalar.field)
-        problems = self._compare_values(assignment, phase, report.profile, turn)
+            if getattr(profile, scalar.field) is not None:
+                turn.found[scalar.name] = getattr(profile, scalar.field)
+        problems = self._compare_values(assignment, phase, profile, turn)
         if phase == "train" and report.steps is not None and not problems:
-            problems = self._compare_steps(assignment, report.steps, report.profile, turn)
+            problems = self._compare_steps(assignment, report.steps, profile, turn)
         return "\n".join(reversed(dict.fromkeys(reversed(problems)))) or None
 
     def _compare_values(self, assignment: Assignment, phase: Phase, profile: Profile, turn: _Observed) -> list[str]:

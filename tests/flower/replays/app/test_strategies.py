@@ -215,7 +215,7 @@ def test_a_server_with_its_own_loop_follows_the_rounds_key_and_cannot_wait_for_e
 
     assert_exact(*replay_app(tmp_path))
     with (tmp_path / "app/my_app/server_app.py").open("a") as file:
-        file.write("import tracekit_flower.replays.app.server\ntracekit_flower.apps.server.PATIENCE_SECONDS = 0.1\n")
+        file.write("from tracekit_flower.replays.app import server\nserver.PATIENCE_SECONDS = 0.1\n")
     with pytest.raises(ReplayError, match="keeps waiting for nodes, but all 3"):
         replay_app(tmp_path, name="waiting", run_config="least=4")
 
