@@ -136,4 +136,7 @@ def test_a_profile_is_emitted_only_when_it_is_new():
     records = []
     with Recorder(records.append) as recorder:
         fleet.run(lambda grid, _: fleet.fedavg(recorder.grid(grid), 5), record(fleet.message_client()))
-    assert [each["round"] for one in records for each in one.get("reports", {}).get("0", [])] == [1, 1]
+    reports = [each for one in records for each in one.get("reports", {}).get("0", [])]
+    # Round 2's training is the first that also tells what the client declared while it evaluated.
+    assert [(each["round"], each["phase"]) for each in reports] == [(1, "train"), (1, "evaluate"), (2, "train")]
+    assert "eval_label_counts" in reports[2]["profile"].keys() - reports[0]["profile"].keys()
