@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tracekit.labels import count_labels
-from tracekit_flower.replays.app.stock import make_stock
+from tracekit_flower.replays.app.samples import make_stock
 from tracekit_formats import import_trace
 from tracekit_torch import Setup, load_data
 

@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from tracekit_flower.recorder.attach import record as record
     from tracekit_flower.recorder.client import declare as declare
     from tracekit_flower.recorder.server.recorder import record_metrics as record_metrics
+    from tracekit_flower.replays.app.assignment import assignment as assignment
     from tracekit_flower.replays.app.partitioner import TracePartitioner as TracePartitioner
-    from tracekit_flower.replays.app.wiring import assignment as assignment
     from tracekit_flower.replays.gradients import gradients as gradients
     from tracekit_flower.replays.run import deploy as deploy
     from tracekit_flower.replays.run import replay as replay
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "TracePartitioner": "replays.app.partitioner",
-    "assignment": "replays.app.wiring",
+    "assignment": "replays.app.assignment",
     "declare": "recorder.client",
     "deploy": "replays.run",
     "gradients": "replays.gradients",

@@ -20,17 +20,13 @@ from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.engines.host import Answers, Host
 from tracekit_flower.project import Project, shipped
 from tracekit_flower.recorder.client import record_client
+from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays import workload
-from tracekit_flower.replays.app.chance import reseed, seeded
-from tracekit_flower.replays.app.configs import Configs, tell_proximal_mu
-from tracekit_flower.replays.app.failures import explained
-from tracekit_flower.replays.app.messages import correct_weight, has_model, work_of
-from tracekit_flower.replays.app.partitions import unpartitioned
-from tracekit_flower.replays.app.rehearsal import DATA_SEED, Handler, Rehearsal, loaders_of
-from tracekit_flower.replays.app.session import Session
-from tracekit_flower.replays.app.stock import Dealer, as_stock
-from tracekit_flower.replays.app.survey import Survey, place
-from tracekit_flower.replays.app.wiring import Indices, directed_by
+from tracekit_flower.replays.app.assignment import Indices, directed_by
+from tracekit_flower.replays.app.configs import Configs, correct_weight, has_model, tell_proximal_mu
+from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, record_options, reseed, unpartitioned
+from tracekit_flower.replays.app.rehearsal import Handler, Rehearsal, Survey, loaders_of, place
+from tracekit_flower.replays.app.samples import Dealer, as_stock
 
 log = logging.getLogger("tracekit")
 
@@ -100,21 +96,24 @@ class _Client:
     def __init__(self, maker: ClientMaker) -> None:
         self.maker = maker
         self._mirror = maker.mirror
-        self._session = Session(maker.project, self._mirror)
+        self._session = AppImport(maker.project, self._mirror)
         self._shelf: _Shelf | None = None
         self._call: _Call | None = None
-        with self._session.active(), seeded(DATA_SEED), ExitStack() as stack:
+        self._session.enter()
+        reseed(DATA_SEED)
+        with ExitStack() as stack:
             self.loaders = loaders_of(self._session)
             if self.loaders is not None:  # Some apps make their loaders when they are imported.
                 stack.enter_context(self.loaders.watched())
             if maker.survey.stocks:
                 stack.enter_context(unpartitioned())
             self.app = self._session.load("clientapp")
+        self._unpartitioned = unpartitioned() if maker.survey.stocks else None
         # The data is a stand-in, so the app's privacy mods are no reason to hold back its labels.
         options = {
             "labels": "exact",
             "update_norms": True,
-            "label_key": maker.survey.label_key or self._session.label_key,
+            "label_key": maker.survey.label_key or record_options.get("label_key"),
         }
         self._recorded = record_client(Handler(self._run), announce=False, **options)
 
@@ -126,17 +125,14 @@ class _Client:
             return compat.error_reply(message, compat.RAISED, str(error))
 
     def _handle(self, message: Message, given: Context) -> Message:
-        maker, phase = self.maker, work_of(message)
+        maker, phase = self.maker, phase_of(message)
         assignment = workload.take_assignment(message) if workload.KEY in message.content else None
         client = assignment.index if assignment else int(given.node_config["partition-id"])
         self._call = _Call(self, phase, assignment, self._shelf_of(client)) if assignment and phase else None
         context = maker.configs.context(given, client, maker.survey.alone or bool(self._call and self._call.unsteered))
-        with self._session.active(), ExitStack() as stack:
-            # A legacy server may ask any client for the initial model.
-            stack.enter_context(seeded(self._call.first_seed if self._call else maker.model_seed))
-            if maker.survey.stocks:
-                stack.enter_context(unpartitioned())
-            reply: Message = self._recorded(message, context)
+        # A legacy server may ask any client for the initial model.
+        reseed(self._call.first_seed if self._call else maker.model_seed)
+        reply: Message = self._recorded(message, context)
         given.state = context.state
         return reply
 
@@ -154,7 +150,7 @@ class _Client:
         maker, where = self.maker, place(self.maker.configs.additions(client))
         if self._shelf is None or self._shelf.place != where:
             self._shelf = None  # One place's data at a time.
-            session = Session(maker.project, maker.rules.mirror)
+            session = AppImport(maker.project, maker.rules.mirror)
             self._shelf = _Shelf(maker, where, Rehearsal(session, maker.configs, client))
         return self._shelf
 

@@ -1,4 +1,4 @@
-"""The run config and node config that each part of the app is given."""
+"""What a replay needs to read in an app's messages, in the Message API and in the legacy one alike."""
 
 import copy
 import difflib
@@ -15,9 +15,21 @@ from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import BATCH_SIZE, SCALARS, Scalar
 from tracekit_flower.config import Config, NodeConfigs, parse_overrides, partition_ids, read_node_configs
 from tracekit_flower.project import Component, Project
-from tracekit_flower.replays.app.keys import PARTITIONS, PROXIMAL_MU, ROUNDS, Keys, keys_of
-from tracekit_flower.replays.app.messages import work_of
+from tracekit_flower.recorder.server.messages import phase_of
+from tracekit_flower.replays.app.keys import PARTITIONS, PROXIMAL_MU, ROUNDS, WEIGHT, Keys, keys_of
 from tracekit_flower.replays.settings import Settings
+
+
+def has_model(message: Message) -> bool:
+    return message.has_content() and any(len(record) for record in message.content.array_records.values())
+
+
+def correct_weight(reply: Message, resized: Mapping[int, int]) -> None:
+    """An app that counted its samples before its loader was steered would weigh every client alike."""
+    for record in reply.content.metric_records.values() if reply.has_content() else ():
+        for key in WEIGHT.among(record):
+            if isinstance(weight := record[key], int) and weight not in resized.values():
+                record[key] = resized.get(weight, weight)
 
 
 @dataclass(frozen=True)
@@ -153,7 +165,7 @@ def _set_everywhere(keys: Keys, value: float, message: Message, context: Context
     keys.set(context.run_config, value, times=times)
     keys.set(context.node_config, value, times=times)
     # What a server sends with an evaluation, such as the epochs of fine-tuning, is not about training.
-    records = message.content.config_records if work_of(message) == "train" else {}
+    records = message.content.config_records if phase_of(message) == "train" else {}
     for name, record in records.items():
         is_main = len(records) == 1 or name == "fitins.config" or "server-round" in record
         keys.set(record, value, "" if is_main else name, times=times)

@@ -14,8 +14,8 @@ from tracekit.planning import Plan, plan
 from tracekit.planning.assignments import Assignment
 from tracekit.schema import Phase
 from tracekit_flower.config import partition_ids
-from tracekit_flower.replays.app.stock import Dealer, Stock, class_names, make_stock
-from tracekit_flower.replays.app.wiring import current_director, directed_values
+from tracekit_flower.replays.app.assignment import current_director, directed_values
+from tracekit_flower.replays.app.samples import Dealer, Stock, class_names, make_stock
 
 try:
     from flwr_datasets.partitioner import Partitioner

@@ -19,17 +19,15 @@ from tracekit_flower import compat
 from tracekit_flower.config import Config
 from tracekit_flower.grid_wrapper import GridWrapper
 from tracekit_flower.hooks import Proceed, ServerLoop, Subscriber, subscribed
-from tracekit_flower.replays.app.chance import seeded
-from tracekit_flower.replays.app.failures import explained
-from tracekit_flower.replays.app.messages import work_of
-from tracekit_flower.replays.app.session import Session
+from tracekit_flower.recorder.server.messages import phase_of
+from tracekit_flower.replays.app.loading import AppImport, explained, reseed
 from tracekit_flower.replays.strategies import StrategyChoice, swapped
 
 PATIENCE_SECONDS, _POLLS = 10.0, 5
 
 
 def run_server(
-    session: Session,
+    imported: AppImport,
     grid: Grid,
     config: Config,
     rounds: int,
@@ -41,10 +39,12 @@ def run_server(
     """Run the server, and tell whether it used a loop of Flower's. In its own, only its config can set the rounds."""
     loops = _LoopControl(rounds, choice, rehearsal)
     context = Context(grid.run.run_id, compat.SERVER_NODE, {}, RecordDict(), config)
-    with session.active(), explained("The app's server failed.", session.mirror):
-        with seeded(seed):
-            app = session.load("serverapp")
-        with seeded(seed), subscribed(loops):
+    imported.enter()
+    with explained("The app's server failed.", imported.mirror):
+        reseed(seed)
+        app = imported.load("serverapp")
+        reseed(seed)
+        with subscribed(loops):
             app(_OwnLoopGrid(grid, loops), context)
     return loops.entered
 
@@ -111,7 +111,7 @@ class _OwnLoopGrid(GridWrapper):
 
     def _checked(self, messages: Iterable[Message]) -> list[Message]:
         messages, self._polls = list(messages), 0
-        if self._loops.choice and not self._loops.entered and any(work_of(message) == "train" for message in messages):
+        if self._loops.choice and not self._loops.entered and any(phase_of(message) == "train" for message in messages):
             raise ReplayError(
                 f"--strategy {self._loops.choice} cannot be applied: the app's server runs a loop of its own, which "
                 "would be lost. Change the strategy in the app's code instead, or leave out --strategy."

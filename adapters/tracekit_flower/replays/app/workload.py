@@ -17,23 +17,24 @@ from tracekit.errors import ReplayError, TracekitError
 from tracekit.files import claim_folder
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
+from tracekit.planning.factors import BATCH_SIZE, Scalar
+from tracekit.planning.limits import check_size
 from tracekit.planning.plans import PHASES
+from tracekit.planning.rounding import row_sums
 from tracekit.schema import Run
-from tracekit.wording import counted
+from tracekit.wording import counted, listed
 from tracekit_flower import engines
 from tracekit_flower.confinement.mirror import Mirror
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.confinement.sandbox import Sandbox
 from tracekit_flower.project import read_project
 from tracekit_flower.recorder.server import values
-from tracekit_flower.replays.app.advice import advise
 from tracekit_flower.replays.app.client import ClientMaker
-from tracekit_flower.replays.app.configs import make_configs
-from tracekit_flower.replays.app.discovery import discover
+from tracekit_flower.replays.app.configs import Configs, make_configs
+from tracekit_flower.replays.app.keys import Keys, keys_of
+from tracekit_flower.replays.app.loading import AppImport
+from tracekit_flower.replays.app.rehearsal import Survey, discover, place
 from tracekit_flower.replays.app.server import run_server
-from tracekit_flower.replays.app.session import Session
-from tracekit_flower.replays.app.shortages import check_supplies
-from tracekit_flower.replays.app.survey import Survey
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.strategies import parse_strategy
 
@@ -145,7 +146,7 @@ class AppWorkload:
 
     def serve(self, grid: Grid, plan: Plan) -> None:
         config = replace(self._configs, rounds=plan.rounds).run_config()
-        session = Session(self._project, self._mirror)
+        session = AppImport(self._project, self._mirror)
         in_loop = run_server(session, grid, config, plan.rounds, self._model_seed, self._choice)
         if not in_loop and self.rounds is None:
             log.warning(
@@ -181,3 +182,119 @@ class AppWorkload:
             ) from error
         mirror.remove()
         self.rules.mirror.remove()
+
+
+_MOST_COPIES, _MOST_LAPS = 1_000_000, 10
+
+
+def check_supplies(survey: Survey, configs: Configs, plan: Plan) -> None:
+    """Refuse or note the shortages that the plan could not see in the totals by class."""
+    plan.check_runnable()
+    if survey.stocks:
+        _check_copies(survey, plan)
+    if not survey.stocks:
+        if {"volume", "labels"} & set(plan.factors):
+            log.warning("The app's data is left as the app loads it: %s.", survey.problem)
+    elif not survey.labelled():
+        _check_unlabelled(survey, plan)
+    elif len(survey.distinct()) > 1:
+        _check_places(survey, configs, plan)
+
+
+def _check_copies(survey: Survey, plan: Plan) -> None:
+    """An app holds each of a client's samples in memory, however often it is the same one."""
+    there = max(stocks["train"].size for stocks in survey.distinct())
+    held = max(row_sums(shares.counts).max() for shares in (plan.train, plan.evaluate))
+    what = f"The app has {counted(there, 'sample')}, of which one client would hold {{}} copies"
+    check_size(what, held, max(_MOST_COPIES, _MOST_LAPS * there), "Lower --scale, or give the app more data.")
+
+
+def _check_unlabelled(survey: Survey, plan: Plan) -> None:
+    if "labels" in plan.factors:
+        raise ReplayError(
+            f"The factor labels cannot be applied: {survey.problem or 'the labels of the app are not classes'}. "
+            "If a batch has class labels, name their key or position with --node-config tracekit-label-key=KEY. "
+            "Or leave the factor out with --except labels."
+        )
+    needed, there = sum(plan.class_totals()[0].values()), sum(len(it["train"].rows) for it in survey.distinct())
+    if needed > there:
+        log.warning("The clients need %s and the app has %s, so some are used again.", counted(needed, "sample"), there)
+
+
+def _check_places(survey: Survey, configs: Configs, plan: Plan) -> None:
+    """Clients that read different files can each draw only from their own."""
+    names, repeated = survey.names(), 0
+    for client, name in enumerate(plan.ids):
+        stock = survey.stocks[place(configs.additions(client))]["train"]
+        there = {names[label]: count for label, count in stock.counts().items()}
+        for label, (_, needed) in plan.assignment(client, 1).train.items():
+            if needed and not there.get(label):
+                raise ReplayError(
+                    f"Client {name!r} is to train on {counted(needed, 'sample')} of class {label!r}, but the data that "
+                    "its node config names has none. Give it other data, or give all clients the same."
+                )
+            repeated += max(needed - there.get(label, 0), 0)
+    if repeated:
+        log.warning(
+            "Clients whose own data is too small use %s again. --scale shrinks every client.",
+            counted(repeated, "sample"),
+        )
+
+
+_DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
+
+
+def advise(factor: str, configs: Configs, survey: Survey) -> str:
+    leave = f"Or leave it out with --except {factor}."
+    if factor == "steering":
+        return "" if survey.stocks else f"The app's data cannot be steered: {survey.problem}."
+    if factor == "steps":
+        return (
+            "The app must train with the batch size, epochs and samples that it declares. If it takes one step for "
+            "several batches, say so with `declare(accumulation=...)`."
+        )
+    if factor == "evaluation":
+        return (
+            "The app must evaluate on the samples that it is given: on all of one DataLoader, made in the same way "
+            "each time, or on `x[work.eval_indices]`, where `work = assignment(context, eval_labels=y)`."
+        )
+    if factor == BATCH_SIZE.name and "train" in survey.marks:
+        return (
+            "The app's DataLoader was given the planned batch size, but its batches were changed afterwards or not "
+            f"seen. Opacus, for one, evens them out and then draws each at random. {leave}"
+        )
+    for scalar, keys in configs.keys.items():
+        if factor == scalar.name:
+            return f"{_on_keys(scalar, keys, configs, survey)} {leave}"
+    if factor not in ("volume", "labels", "volume,labels"):
+        return f"The app's server must send its messages through the Grid that it is given. {leave}"
+    if not survey.stocks:
+        return (
+            f"{advise('steering', configs, survey)} Choose the samples in the app with "
+            "`work = assignment(context, labels=y)` and `x[work.indices], y[work.indices]`. "
+            f"{_DECLARE.format('labels=y[work.indices]')} {leave}"
+        )
+    if "train" not in survey.marks:
+        return (
+            "The app must train on exactly the samples that it is given, and split them no further. "
+            f"{_DECLARE.format('labels=...')} {leave}"
+        )
+    return (
+        "The app's DataLoader was given the planned samples. The app must train on all of them (drop_last, a cap on "
+        f"steps and Opacus skip some), with the labels that the loader yields, and `declare` no others. {leave}"
+    )
+
+
+def _on_keys(scalar: Scalar, keys: Keys, configs: Configs, survey: Survey) -> str:
+    """How an app comes by its value of a scalar factor."""
+    found = [keys.named] if keys.named else list(keys.chosen)
+    subject = f"The replay set {found[0]!r}, but the app" if found else "The app"
+    lookup = f"context.run_config[{[*found, keys.standard][0]!r}]"
+    text = f"{subject} must read the value from its run config, as `{lookup}` with that key in pyproject.toml"
+    if not scalar.has_flags:
+        return f"{text}."
+    text += f" (name another key with --{scalar.name}-key), or as `assignment(context).{scalar.field}`."
+    unset = [key for key in keys_of(scalar).candidates(configs.defaults) if key not in found]
+    if unset:
+        text += f" The replay did not set {listed(unset, 5)}: try --{scalar.name}-key {unset[0]}."
+    return text if survey.marks else f"{text} {_DECLARE.format(f'{scalar.field}=...')}"

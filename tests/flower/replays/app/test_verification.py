@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.flower.replays.app import test_wiring as wired
+from tests.flower.replays.app import test_assignment as assigned
 from tests.flower.replays.app.building import CLIENTS, LOOPS, build, edited, replay_app
 from tracekit import Trace, save
 from tracekit.errors import ReplayError
@@ -87,8 +87,8 @@ def test_factors_that_need_no_data_still_run_and_a_scale_does_not(tmp_path):
 
 @pytest.mark.slow
 def test_an_app_that_ignores_its_indices_and_declares_nothing_is_caught_by_its_count(tmp_path):
-    client = edited(wired.CLIENT, "declare(batch_size=work.batch_size, epochs=work.epochs, labels=y)", "")
-    wired.build_sklearn(tmp_path, data=wired.DATA.replace("[work.indices]", ""), client=client)
+    client = edited(assigned.CLIENT, "declare(batch_size=work.batch_size, epochs=work.epochs, labels=y)", "")
+    assigned.build_sklearn(tmp_path, data=assigned.DATA.replace("[work.indices]", ""), client=client)
 
     with pytest.raises(ReplayError, match="reported 675 samples, and the plan has 60"):
         replay_app(tmp_path, Trace(CLIENTS[:1]), rounds=1)
@@ -96,10 +96,10 @@ def test_an_app_that_ignores_its_indices_and_declares_nothing_is_caught_by_its_c
 
 def build_declaring(tmp_path, size):
     """It declares the plan's values, and steps a torch optimizer once for every `size` samples."""
-    client = edited(wired.CLIENT, "len(y), work.batch_size)", f"len(y), {size})")
+    client = edited(assigned.CLIENT, "len(y), work.batch_size)", f"len(y), {size})")
     client = edited(client, SKLEARN_STEP, "optimizer.step()")
     client = edited(client, "model = SGDClassifier()", "import torch\n    optimizer = torch.optim.SGD([torch.ones(1)])")
-    wired.build_sklearn(tmp_path, client=edited(client, "model.coef_", "np.zeros((3, 4))"))
+    assigned.build_sklearn(tmp_path, client=edited(client, "model.coef_", "np.zeros((3, 4))"))
 
 
 def test_declared_values_that_the_optimizers_steps_belie_stop_the_replay(tmp_path):

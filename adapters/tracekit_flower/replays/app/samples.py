@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.labels import label_name
+from tracekit.labels import MAX_LABELS, label_name
 from tracekit.planning.assignments import SamplePool, Share
+from tracekit_flower.recorder.client.pytorch import batches
+from tracekit_flower.recorder.client.pytorch.targets import HINT, USUAL_NAMES, NoLabelsError, named_label_counts
 
 _HELD_OUT = 5  # Of the samples that an app offers for both training and evaluation, one in five is for evaluation.
 _MOST_NUMBERED = 100_000
@@ -130,3 +132,47 @@ class Dealer:
             return self._rows[self._pool.indices(share)]
         runs = [self._pool.indices({"": (self._starts[name] + start, n)}) for name, (start, n) in share.items() if n]
         return self._rows[np.sort(np.concatenate([np.zeros(0, np.int64), *runs]))]
+
+
+class LabelReader:
+    """Gives a batch's labels. Unless it is told their key, it chooses one with the first batch and keeps to it."""
+
+    def __init__(self, told: str | None) -> None:
+        self._told = told
+        self.key: str | None = None
+        self.problem: str | None = None
+
+    def __call__(self, batch: Any, size: int) -> NDArray[Any] | None:
+        parts = batches.parts_of(batch)
+        values = {key: batches.values_of(column) for key, column in batches.columns_of(parts, size).items()}
+        try:
+            self.key = self.key or self._choose(values, list(parts))
+        except NoLabelsError as error:
+            self.problem = str(error)
+        return np.asarray(values[self.key]) if self.key in values else None
+
+    def _choose(self, values: dict[str, list[Any]], keys: list[str]) -> str:
+        if self._told is not None:
+            named_label_counts(values, keys, self._told)
+            return self._told
+        usual = [key for key in keys if key.rpartition(".")[2].lower() in USUAL_NAMES]
+        if not usual and "1" in keys and {key.partition(".")[0] for key in keys} == {"0", "1"}:
+            usual = ["1"]
+        candidates = usual or [key for key in keys if key.partition(".")[0] != "0"]
+        found = [key for key in candidates if _may_be_classes(values, key, bool(usual))]
+        if len(found) > 1:
+            raise NoLabelsError(f"the labels could be any of {found}; {HINT}")
+        if not found:
+            raise NoLabelsError(f"no part of the batches {keys} is clearly one class a sample; if one is, {HINT}")
+        return found[0]
+
+
+def _may_be_classes(values: dict[str, list[Any]], key: str, usual: bool) -> bool:
+    try:
+        counts = named_label_counts(values, (), key)
+    except NoLabelsError:
+        return False
+    if usual and len(counts) <= len(values[key]) / 2:
+        return True
+    # Texts and file names are strings too, and ids are large numbers.
+    return all(not isinstance(value, str | bytes) and value < MAX_LABELS for value in values[key])
