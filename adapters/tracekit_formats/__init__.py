@@ -1,4 +1,8 @@
-"""Other people's files, in and out. Nothing is ever unpickled."""
+"""Other people's files, in and out. Nothing is ever unpickled.
+
+`importing` sends JSON and .npy to `fleet_files`. Any other file is a table: `table_files` makes a `Sheet` of it, and
+`table_kinds` hands that to `round_tables`, `sample_tables` or `client_tables`.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -6,20 +10,20 @@ from tracekit.lazy import exports
 
 if TYPE_CHECKING:
     from tracekit_formats.importing import import_trace as import_trace
-    from tracekit_formats.objects import from_history as from_history
-    from tracekit_formats.objects import from_partitioner as from_partitioner
-    from tracekit_formats.objects import from_result as from_result
+    from tracekit_formats.python_objects import from_history as from_history
+    from tracekit_formats.python_objects import from_partitioner as from_partitioner
+    from tracekit_formats.python_objects import from_result as from_result
     from tracekit_formats.spreadsheets import export_csv as export_csv
+    from tracekit_formats.spreadsheets import to_frames as to_frames
     from tracekit_formats.spreadsheets import write_csv as write_csv
-    from tracekit_formats.tidy import to_frames as to_frames
 
 _MODULES = {
     "export_csv": "spreadsheets",
-    "from_history": "objects",
-    "from_partitioner": "objects",
-    "from_result": "objects",
+    "from_history": "python_objects",
+    "from_partitioner": "python_objects",
+    "from_result": "python_objects",
     "import_trace": "importing",
-    "to_frames": "tidy",
+    "to_frames": "spreadsheets",
     "write_csv": "spreadsheets",
 }
 __all__ = list(_MODULES)

@@ -1,4 +1,4 @@
-"""What people call things: column titles, totals, labels and metrics."""
+"""What a column's title, a client's id or a label's name says by its words alone."""
 
 import re
 import unicodedata
@@ -41,12 +41,6 @@ _MEASURE = (
     r"|.+ (?:ms|sec|[kmg]b|[kmg]bps|[kmg]bit|[mg]hz|kg|cm|mm|km)|(?:mean|median|avg|average|pct|percent) .+"
 )
 _A_SAMPLE = r"(?:pa[tcz]ient|subje[ck]t|case|sample|image|img|file|scan|slide|record|person|mrn)\w{0,4}(?: .*)?"
-_PERCENT = ("pct", "percent", "percentage")
-_GROUPS = {
-    "central": "central|centralized|centralised|test|global|server",
-    "train": "train|training|fit",
-    "evaluate": "evaluate|eval|val|valid|validation|federated|distributed",
-}
 
 
 def folded(title: str) -> str:
@@ -67,7 +61,7 @@ def role_of(title: str) -> str | None:
 
 
 def is_total(name: str) -> bool:
-    """Whether the name can hardly be anything else.
+    """Whether the name can hardly be anything but a total's.
 
     >>> [is_total(name) for name in ("All sites", "Total (n)", "Europe total", "All Saints")]
     [True, True, True, False]
@@ -80,10 +74,6 @@ def mentions_total(name: str) -> bool:
     return bool(re.search(rf"\b(?:{_TOTALS}|pooled|combined|insgesamt)\b", folded(name)))
 
 
-def mentions_setting(title: str) -> bool:
-    return bool(re.search(r"\b(?:batch|batches|batchsize|epochs?)\b", folded(title)))
-
-
 def is_private(title: str) -> bool:
     """Whether the column holds ages or identifiers.
 
@@ -91,6 +81,11 @@ def is_private(title: str) -> bool:
     [True, True, False, False]
     """
     return is_age(title) or is_identifier(title)
+
+
+def is_trait(title: str) -> bool:
+    """Whether the column describes a client or a sample, as an age, an id or a measure does, and counts nothing."""
+    return is_private(title) or is_measure(title)
 
 
 def is_age(title: str) -> bool:
@@ -101,29 +96,19 @@ def is_identifier(title: str) -> bool:
     return bool(re.fullmatch(_IDENTIFIER, folded(title)))
 
 
-def names_samples(title: str) -> bool:
+def is_sample_title(title: str) -> bool:
+    """Whether the title is such as `patient` or `image_name`."""
     return bool(re.fullmatch(_A_SAMPLE, folded(title)))
 
 
-def name_clients(names: Iterable[str]) -> bool:
+def are_client_names(names: Iterable[str]) -> bool:
     """Whether each name, other than a total's, says that it is a client's.
 
-    >>> name_clients(["site_A", "Oslo Hospital", "client7", "Total"]), name_clients(["lymph node", "skin"])
+    >>> are_client_names(["site_A", "Oslo Hospital", "client7", "Total"]), are_client_names(["lymph node", "skin"])
     (True, False)
     """
     words = [re.split("[ 0-9]+", folded(name)) for name in names if not is_total(name)]
     return bool(words) and all("client" in map(role_of, each) for each in words)
-
-
-def in_percent(title: str) -> bool:
-    """Whether the title gives percent as its unit. In `95% CI` the sign belongs to the number.
-
-    >>> [in_percent(title) for title in ("% accuracy", "acc_pct", "top1%", "95% CI", "central.acc_pct")]
-    [True, True, True, False, False]
-    """
-    if re.search(r"(?<![0-9])%|%[\])]?$", title):
-        return True
-    return title.partition(".")[0] not in _GROUPS and any(word in _PERCENT for word in folded(title).split())
 
 
 def is_measure(title: str) -> bool:
@@ -131,9 +116,10 @@ def is_measure(title: str) -> bool:
     return any(re.fullmatch(_MEASURE, folded(text)) for text in (title, re.sub(r"\(.*\)", "", title)))
 
 
-def counts_samples(title: str) -> bool:
-    """
-    >>> [counts_samples(title) for title in ("dataset_size", "No. of patients", "model_size")]
+def is_size_title(title: str) -> bool:
+    """Whether the title is that of a number of samples.
+
+    >>> [is_size_title(title) for title in ("dataset_size", "No. of patients", "model_size")]
     [True, True, False]
     """
     before = r"(?:(?:n|nb|num|number|no|of|total|train|training|local|data|set|dataset|sample) )*"
@@ -175,11 +161,14 @@ def without_split(text: str) -> tuple[str, str]:
     return "", text
 
 
-def named_alike(name: str, names: Collection[str]) -> bool:
+def in_series(name: str, names: Collection[str]) -> bool:
     """Whether `name` is one of a series among `names`, such as `class3` or `B`."""
-    stem = re.sub("[0-9]+", "", name)
-    twins = sum(re.sub("[0-9]+", "", other) == stem for other in names)
-    return twins > 1 or all(len(other) == 1 for other in names)
+    stem = without_digits(name)
+    return sum(without_digits(other) == stem for other in names) > 1 or all(len(other) == 1 for other in names)
+
+
+def without_digits(name: str) -> str:
+    return re.sub("[0-9]+", "", name)
 
 
 def is_statistic(name: str) -> bool:
@@ -195,24 +184,6 @@ def label_in(cell: str) -> str:
     return label_name(re.sub(r"^(-?(?:0|[1-9][0-9]*)),(?=0+\Z)", r"\1.", cell))
 
 
-def metric_name(title: str) -> tuple[str, str]:
-    """The group and name of a round metric, spelled as a replay would, so that the two can be compared.
-
-    >>> metric_name("Test Acc (%)"), metric_name("train_loss"), metric_name("train.train_loss")
-    (('central', 'accuracy'), ('train', 'loss'), ('train', 'train_loss'))
-    """
-    group, dot, rest = title.partition(".")
-    if dot and group in _GROUPS:
-        return group, rest
-    words, group = [word for word in folded(title).split() if word not in _PERCENT] or [title], "central"
-    for candidate, pattern in _GROUPS.items():
-        if len(words) > 1 and (found := [word for word in (words[0], words[-1]) if re.fullmatch(pattern, word)]):
-            words.remove(found[0])
-            group = candidate
-            break
-    return group, "_".join("accuracy" if word == "acc" else word for word in words)
-
-
 def natural(name: str) -> tuple[str, int, str]:
     """A sorting key under which 2 comes before 10, and class2 before class10."""
     stem = name.rstrip("0123456789")
@@ -220,13 +191,13 @@ def natural(name: str) -> tuple[str, int, str]:
 
 
 def refuse_case_twins(what: str, names: Iterable[str]) -> None:
-    """`Cat` beside `cat` is most often a slip. Single letters are left alone: they are classes in EMNIST."""
+    """Refuse `Cat` beside `cat`, which is most often a slip. Single letters pass: they are classes in EMNIST."""
     seen: dict[str, str] = {}
     for name in names:
-        if (
-            len(name) > 1
-            and (twin := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name
-        ):
+        if len(name) < 2:
+            continue
+        twin = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if twin != name:
             raise TracekitError(
                 f"the {what} {twin!r} and {name!r} differ only in letter case or the like. "
                 "Spell them alike, or pass --case-sensitive if they are really two."

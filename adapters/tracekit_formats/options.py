@@ -1,4 +1,4 @@
-"""What can be said about a file that is imported."""
+"""What every reader is given, `ImportOptions`, and what it returns, a `Document`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -12,7 +12,7 @@ Document = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ImportOptions:
     """The keywords of `import_trace`."""
 
     client_column: str | None = None

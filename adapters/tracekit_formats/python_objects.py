@@ -9,13 +9,7 @@ import numpy as np
 from tracekit.errors import TracekitError, public
 from tracekit.format import from_document
 from tracekit.format.trace import Trace
-from tracekit_formats.fleets import counted_labels
-from tracekit_formats.matrices import client_with
-
-
-def _require(value: Any, attribute: str, wanted: str) -> None:
-    if not hasattr(value, attribute) or isinstance(value, type):
-        raise TracekitError(f"{wanted}, not {reprlib.repr(value)}.")
+from tracekit_formats.label_counts import client_with, counted_labels
 
 
 @public
@@ -77,3 +71,8 @@ def from_partitioner(partitioner: Any, label_column: str = "label") -> Trace:
             raise TracekitError(f"The column {label_column!r} does not hold classes. Pass another as label_column.")
         clients.append(client_with(str(number), counts))
     return from_document({"clients": clients})
+
+
+def _require(value: Any, attribute: str, wanted: str) -> None:
+    if not hasattr(value, attribute) or isinstance(value, type):
+        raise TracekitError(f"{wanted}, not {reprlib.repr(value)}.")

@@ -1,18 +1,15 @@
-"""Other projects' JSON, Flower's objects, and several files at once."""
+"""Other projects' JSON, and several files at once."""
 
 import json
 
 import numpy as np
 import pytest
-from flwr.app import MetricRecord
-from flwr.server import History
-from flwr.serverapp.strategy import Result
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracekit
 from tracekit import TracekitError
-from tracekit_formats import from_history, from_partitioner, from_result, import_trace
+from tracekit_formats import import_trace
 
 PFLLIB = "Size of samples for labels in clients"
 THESIS = {"0": {"cid": 0, "idxs": [0, 1, 3], "batch_size": 16, "local_epoch": 7, "data_volume": 3, "data_labels": 2}}
@@ -105,33 +102,6 @@ def test_several_files_make_one_trace_if_they_agree(tmp_path):
     assert trace.rounds[0].metrics.central == {"loss": 0.5}
     with pytest.raises(TracekitError, match="'x': epochs is 2 in one and 3 in another"):
         import_trace(tmp_path / "b.csv", tmp_path / "d.csv")
-
-
-def test_a_history_gives_its_curves_and_none_of_its_strings():
-    history = History()
-    history.add_loss_centralized(0, 2.0)
-    history.add_metrics_centralized(0, {"accuracy": np.float32(0.5), "host": "secret"})
-    history.add_loss_distributed(1, 1.5)
-    history.add_metrics_distributed_fit(1, {"loss": 1})
-    assert [round.metrics.model_dump() for round in from_history(history).rounds] == [
-        {"central": {"accuracy": 0.5, "loss": 2.0}, "train": {}, "evaluate": {}},
-        {"central": {}, "train": {"loss": 1.0}, "evaluate": {"loss": 1.5}},
-    ]
-
-
-def test_a_result_gives_its_curves():
-    result = Result(evaluate_metrics_serverapp={3: MetricRecord({"accuracy": 0.5, "recall": [0.25, 1.0]})})
-    (round,) = from_result(result).rounds
-    assert (round.round, round.metrics.central) == (3, {"accuracy": 0.5, "recall": [0.25, 1.0]})
-
-
-def test_a_partitioner_gives_the_counts_of_its_partitions():
-    from datasets import Dataset
-    from flwr_datasets.partitioner import NaturalIdPartitioner
-
-    partitioner = NaturalIdPartitioner("site")
-    partitioner.dataset = Dataset.from_dict({"site": ["a", "b", "a", "a"], "label": [1, 1, 0, 1]})
-    assert [client.label_counts for client in from_partitioner(partitioner).clients] == [{"0": 1, "1": 2}, {"1": 1}]
 
 
 KEYS = st.sampled_from(["users", "user_data", "num_samples", "y", "u", "data_volume", "data_labels", "local_epoch"])
