@@ -16,7 +16,7 @@ from tracekit_formats.fleet_files import read_json, read_npy
 from tracekit_formats.label_counts import with_evaluation
 from tracekit_formats.names import split_of, splits_in
 from tracekit_formats.options import Document, ImportOptions
-from tracekit_formats.table_files import MOST_BYTES, open_sheet
+from tracekit_formats.table_files import MOST_BYTES, WORKBOOKS, open_sheet
 from tracekit_formats.table_kinds import read_table
 
 log = logging.getLogger("tracekit")
@@ -60,7 +60,7 @@ def _refuse_unused(options: ImportOptions, suffixes: set[str]) -> None:
     for names, kind, unused in (
         (["where", "decimal"], "tables", suffixes <= {".json", ".npy"}),
         (_FOR_COLUMNS, "tables", suffixes == {".npy"}),
-        (["sheet"], ".xlsx files", ".xlsx" not in suffixes),
+        (["sheet"], ".xlsx files", suffixes.isdisjoint(WORKBOOKS)),
         (["data"], "the thesis's client file", ".json" not in suffixes),
     ):
         for name in names:

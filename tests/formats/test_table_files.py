@@ -236,6 +236,15 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         import_trace(tmp_path / "sites.xlsx", sheet="empty")
 
 
+def test_a_sheet_can_be_chosen_in_a_workbook_with_macros(tmp_path):
+    book = openpyxl.Workbook()
+    for sheet, client in ((book.active, "a"), (book.create_sheet("Other"), "b")):
+        sheet.append(["client", "cat", "dog"])
+        sheet.append([client, 5, 3])
+    book.save(tmp_path / "sites.xlsm")
+    assert [client.id for client in import_trace(tmp_path / "sites.xlsm", sheet="Other").clients] == ["b"]
+
+
 def test_npy_holds_counts_and_is_never_unpickled(tmp_path):
     np.save(tmp_path / "counts.npy", np.array([[1.0, 0.0], [2.0, 5.0]]))
     assert counts(import_trace(tmp_path / "counts.npy")) == {"0": {"0": 1}, "1": {"0": 2, "1": 5}}
