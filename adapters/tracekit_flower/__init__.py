@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tracekit.lazy import exports
+from tracekit_flower import support
 
 if TYPE_CHECKING:
     from tracekit_flower.recorder.attach import record as record
@@ -26,4 +27,6 @@ _MODULES = {
     "record_metrics": "recorder.server.recorder",
     "replay": "replays.run",
 }
-__getattr__ = exports(__name__, _MODULES)
+__getattr__ = support.missing_names_explained()(exports(__name__, _MODULES))
+
+support.check_version()

@@ -1,9 +1,16 @@
-"""Flower's private names, for flwr 1.22 and later: message ids, runs, and the insides of records."""
+"""Flower's private and deprecated names, for flwr 1.22 and later.
+
+In order: what a recorded client needs, messages for a Grid of our own, and Flower's runtimes and command line. This
+module is copied into bundles, so it needs only Python 3.10 and Flower, and touches no private name until it is used.
+"""
 
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import count
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,9 +19,77 @@ from uuid import uuid4
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, Metadata, MetricRecord, RecordDict
 from flwr.client import Client, NumPyClient
 from flwr.clientapp import ClientApp
-from flwr.common import serde
-from flwr.proto.message_pb2 import Message as ProtoMessage
-from flwr.serverapp import Grid
+
+from tracekit.patches import patched
+
+WEIGHT_KEYS = ("num-examples", "num_examples")
+_SECAGG_RECORD = "secaggplus_configs"
+_PROTECTIONS = {
+    "secagg_mod": "secure aggregation",
+    "secaggplus_mod": "secure aggregation",
+    "centraldp_mods": "differential privacy",
+    "localdp_mod": "differential privacy",
+    "dpfedavg_numpy_client": "differential privacy",
+}
+
+
+def protection_of(module: str) -> str | None:
+    """The privacy mechanism that one of Flower's modules implements."""
+    return _PROTECTIONS.get(module.rpartition(".")[2]) if module.startswith("flwr.") else None
+
+
+def protection_in(message: Message) -> str | None:
+    """The privacy mechanism that a message is part of."""
+    return _PROTECTIONS["secaggplus_mod"] if _SECAGG_RECORD in message.content else None
+
+
+def phase_of(message: Message) -> str:
+    """The message's category, but "keys" for the three train messages of a SecAgg+ round that train nothing."""
+    configs = message.content.get(_SECAGG_RECORD)
+    if configs is not None and configs.get("stage") != "collect_masked_vectors":
+        return "keys"
+    return message.metadata.message_type.partition(".")[0]
+
+
+def weight_of(reply: Message) -> Any:
+    """The number of examples that a reply names, in the Message API's spelling or the legacy one."""
+    records = reply.content.metric_records.values()
+    return next((record[key] for record in records for key in WEIGHT_KEYS if key in record), None)
+
+
+def contents_of(app: Any) -> list[Any] | None:
+    """A ClientApp's mods and functions."""
+    return [*app._mods, app._call, *app._registered_funcs.values()] if isinstance(app, ClientApp) else None
+
+
+def unwrapped(client: Any) -> Any:
+    """The NumPyClient behind what `to_client` returned, else the client itself."""
+    return getattr(client, "__dict__", {}).get("numpy_client", client)
+
+
+def frames() -> Iterator[FrameType]:
+    """This thread's stack, from the inside out."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def handling() -> tuple[ClientApp, Context] | None:
+    """The ClientApp that is running on this thread, and its context. Flower shows neither to a `Client`."""
+    for frame in frames():
+        if frame.f_code is ClientApp.__call__.__code__:
+            return frame.f_locals["self"], frame.f_locals["context"]
+    return None
+
+
+def client_on_stack() -> Any:
+    """The client whose method, usually `__init__`, is running on this thread."""
+    owners = (frame.f_locals.get("self") for frame in frames() if frame.f_code.co_varnames[:1] == ("self",))
+    return next((owner for owner in owners if isinstance(owner, Client | NumPyClient)), None)
+
+
+# Messages for a Grid of our own.
 
 RUN_ID = 1
 SERVER_NODE = 1
@@ -25,9 +100,9 @@ RAISED, EXPIRED, UNREACHABLE, CRASHED = 2, 3, 5, 8
 
 _PREFIX, _NUMBERS = uuid4().hex, count()
 _KINDS = (ArrayRecord, ConfigRecord, MetricRecord)
-_BLANKS = {kind: vars(kind()) for kind in (*_KINDS, RecordDict)}
 
 Records = list[tuple[str, int, dict[str, Any]]]
+"""A RecordDict in plain values: each record's name, the position of its class in `_KINDS`, and its items."""
 
 
 class Packed(NamedTuple):
@@ -40,6 +115,8 @@ class Packed(NamedTuple):
 
 def new_run() -> Any:
     """The Run of a Grid of our own. Its class has moved between releases, but Grid's module always names it."""
+    from flwr.serverapp import Grid
+
     return sys.modules[Grid.__module__].Run.create_empty(RUN_ID)
 
 
@@ -47,18 +124,11 @@ def new_run() -> Any:
 def server_identity() -> Iterator[None]:
     """Let this process make messages: newer releases refuse unless a runtime has said who is sending."""
     module = sys.modules.get("flwr.supercore.task_identity")
-    if module is None:
+    with ExitStack() as stack:
+        if module is not None:
+            for name, value in {"_task_id": 1, "_run_id": RUN_ID, "_node_id": SERVER_NODE}.items():
+                stack.enter_context(patched(module.TaskIdentity, name, value))
         yield
-        return
-    values = {"_task_id": 1, "_run_id": RUN_ID, "_node_id": SERVER_NODE}
-    before = {name: getattr(module.TaskIdentity, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(module.TaskIdentity, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(module.TaskIdentity, name, value)
 
 
 def stamp(message: Message) -> str:
@@ -77,28 +147,6 @@ def reply_like(reply: Message, message: Message) -> Message:
     made = Message(reply.error, reply_to=message) if reply.has_error() else Message(reply.content, reply_to=message)
     stamp(made)
     return made
-
-
-def to_bytes(message: Message) -> bytes:
-    return bytes(serde.message_to_proto(message).SerializeToString())
-
-
-def from_bytes(data: bytes) -> Message:
-    return serde.message_from_proto(ProtoMessage.FromString(data))
-
-
-@contextmanager
-def tame_start_server() -> Iterator[None]:
-    """Keep `start_server` from taking over this process's signals for good, and from reporting to Flower's makers."""
-    from flwr.server import start_server
-
-    module = sys.modules[start_server.__module__]
-    before = {name: getattr(module, name) for name in ("register_signal_handlers", "event")}
-    vars(module).update(dict.fromkeys(before, lambda *args, **kwargs: None))
-    try:
-        yield
-    finally:
-        vars(module).update(before)
 
 
 def error_reply(message: Message, code: int, reason: str) -> Message:
@@ -135,8 +183,10 @@ def pack_records(content: RecordDict, seen: dict[int, Any] | None = None) -> Rec
         if id(record) not in seen:
             if isinstance(record, ArrayRecord):
                 seen[id(record)] = 0, {key: (a.dtype, a.shape, a.stype, a.data) for key, a in record.items()}
+            elif isinstance(record, ConfigRecord):
+                seen[id(record)] = 1, _copy(record)
             else:
-                seen[id(record)] = 1 if isinstance(record, ConfigRecord) else 2, _copy(record)
+                seen[id(record)] = 2, _copy(record)
         kind, values = seen[id(record)]
         records.append((name, kind, values))
     return records
@@ -158,9 +208,14 @@ def _copy(values: Any) -> dict[str, Any]:
 
 
 def _record(kind: Any, values: dict[str, Any]) -> Any:
-    record = _build(kind, **_BLANKS[kind])
+    record = _build(kind, **_empty_fields(kind))
     vars(record)["_data"] = values
     return record
+
+
+@cache
+def _empty_fields(kind: Any) -> dict[str, Any]:
+    return vars(kind())
 
 
 def _build(kind: Any, /, **fields: Any) -> Any:
@@ -170,66 +225,77 @@ def _build(kind: Any, /, **fields: Any) -> Any:
     return made
 
 
-WEIGHT_KEYS = ("num-examples", "num_examples")
-_SECAGG_RECORD = "secaggplus_configs"
-_PROTECTIONS = {
-    "secagg_mod": "secure aggregation",
-    "secaggplus_mod": "secure aggregation",
-    "centraldp_mods": "differential privacy",
-    "localdp_mod": "differential privacy",
-    "dpfedavg_numpy_client": "differential privacy",
-}
+def check_private_names() -> None:
+    """Raise an ImportError unless the functions above work on this Flower. Some would otherwise fail in silence."""
+    try:
+        new_run()
+        contents_of(ClientApp())
+        with server_identity():
+            message = Message(RecordDict({"config": ConfigRecord({"key": 1})}), FIRST_NODE, "query")
+            message_id = stamp(message)
+            copy = unpack(pack(message))
+        if copy.metadata.message_id != message_id or dict(copy.content["config"]) != {"key": 1}:
+            raise AttributeError("the private fields of a Message")
+    except Exception as error:
+        raise ImportError(str(error), name="flwr") from error
 
 
-def protection_of(module: str) -> str | None:
-    """The privacy mechanism that one of Flower's modules implements."""
-    return _PROTECTIONS.get(module.rpartition(".")[2]) if module.startswith("flwr.") else None
+# Flower's runtimes and command line.
+
+PORT_VARIABLES = ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT")
 
 
-def protection_in(message: Message) -> str | None:
-    return _PROTECTIONS["secaggplus_mod"] if _SECAGG_RECORD in message.content else None
+def to_bytes(message: Message) -> bytes:
+    from flwr.common.serde import message_to_proto
+
+    return bytes(message_to_proto(message).SerializeToString())
 
 
-def phase_of(message: Message) -> str:
-    """The message's category, but "keys" for the three train messages of a SecAgg+ round that train nothing."""
-    configs = message.content.get(_SECAGG_RECORD)
-    if configs is not None and configs.get("stage") != "collect_masked_vectors":
-        return "keys"
-    return message.metadata.message_type.partition(".")[0]
+def from_bytes(data: bytes) -> Message:
+    from flwr.common.serde import message_from_proto
+    from flwr.proto.message_pb2 import Message as ProtoMessage
+
+    return message_from_proto(ProtoMessage.FromString(data))
 
 
-def weight_of(reply: Message) -> Any:
-    """The number of examples that a reply names, in the Message API's spelling or the legacy one."""
-    records = reply.content.metric_records.values()
-    return next((record[key] for record in records for key in WEIGHT_KEYS if key in record), None)
+def has_start_server_and_client() -> bool:
+    try:
+        from flwr.client import start_client  # noqa: F401
+        from flwr.server import start_server  # noqa: F401
+    except ImportError:
+        return False
+    return True
 
 
-def contents_of(app: Any) -> list[Any] | None:
-    """A ClientApp's mods and functions."""
-    return [*app._mods, app._call, *app._registered_funcs.values()] if isinstance(app, ClientApp) else None
+def start_server(address: str, server: Any) -> None:
+    """Flower's, kept from taking over this process's signals for good and from reporting to Flower's makers."""
+    from flwr.server import start_server as start
+
+    module = sys.modules[start.__module__]
+    with ExitStack() as stack:
+        for name in ("register_signal_handlers", "event"):
+            getattr(module, name)  # Under another name it would still run.
+            stack.enter_context(patched(module, name, lambda *args, **kwargs: None))
+        start(server_address=address, server=server)
 
 
-def unwrapped(client: Any) -> Any:
-    """The NumPyClient behind what `to_client` returned, else the client itself."""
-    return getattr(client, "__dict__", {}).get("numpy_client", client)
+def start_client(address: str, client: Client) -> None:
+    from flwr.client import start_client as start
+
+    start(server_address=address, client=client, insecure=True)
 
 
-def frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def reads_connections_from_app() -> bool:
+    """Whether `flwr run` looks for its SuperLink in the app's pyproject.toml, as older releases do."""
+    return find_spec("flwr.cli.flower_config") is None
 
 
-def handling() -> tuple[ClientApp, Context] | None:
-    """The ClientApp that is running on this thread, and its context. Flower shows neither to a `Client`."""
-    for frame in frames():
-        if frame.f_code is ClientApp.__call__.__code__:
-            return frame.f_locals["self"], frame.f_locals["context"]
-    return None
+def local_superlink_port() -> str | None:
+    """Where `flwr run` looks for its local SuperLink. Releases before it had one name no port."""
+    constants = vars(import_module("flwr.cli.constant"))
+    return constants.get("LOCAL_SUPERLINK_HTTP_API_PORT", constants.get("LOCAL_CONTROL_API_PORT"))
 
 
-def client_on_stack() -> Any:
-    """The client whose method, usually `__init__`, is running on this thread."""
-    owners = (frame.f_locals.get("self") for frame in frames() if frame.f_code.co_varnames[:1] == ("self",))
-    return next((owner for owner in owners if isinstance(owner, Client | NumPyClient)), None)
+def set_local_superlink_timeout(seconds: float) -> None:
+    """Set how long `flwr run`, in this process, waits for its local SuperLink to start."""
+    vars(import_module("flwr.cli.constant"))["LOCAL_SUPERLINK_STARTUP_TIMEOUT"] = seconds

@@ -1,18 +1,13 @@
 """A child process in which an app's code runs, and whose every write, or that of any process below it, is judged."""
 
-import logging
 import os
-import pickle
 import shutil
 import signal
-import socket
 import sqlite3
 import sys
 import tempfile
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from importlib import import_module
@@ -23,25 +18,20 @@ from typing import Any, TypeVar
 import cloudpickle
 from threadpoolctl import threadpool_limits
 
-from tracekit.errors import ReplayError, TracekitError
+from tracekit.errors import ReplayError
 from tracekit_flower.confinement import audit, seccomp
 from tracekit_flower.confinement.mirror import MOST_BYTES
 from tracekit_flower.confinement.rules import Action, Rules
-from tracekit_flower.engines import logs, nursery, workers
-from tracekit_flower.engines.briefing import Briefing, brief
-from tracekit_flower.engines.lines import BROKEN, Line
+from tracekit_flower.engines import forkserver, workers
 from tracekit_flower.engines.processes import ONE_THREAD, usable_cores
 
 T = TypeVar("T")
-log = logging.getLogger("tracekit")
 UNSEEN = (
     "This system cannot confine a process, so only the writes that Python can see are stopped: its own, and those of "
     "torch.save, h5py and sqlite3. Other C libraries, and programs that the app starts, can still change your files."
 )
 _DIED = "The app's process died. It crashed, exited, or was killed, as happens when memory runs out."
 _BY = "TRACEKIT_CONFINED_BY"
-# What either side raises in the other. Anything else is a fault of ours, or of the caller's own callback.
-_PASSED_ON = (TracekitError, OSError, KeyboardInterrupt)
 
 
 class Sandbox:
@@ -53,15 +43,13 @@ class Sandbox:
     def __init__(self, rules: Rules, modules: Sequence[str] = ()) -> None:
         self.rules = rules
         self._watcher: seccomp.Watcher | None = None
-        self._worker = workers.Worker(modules=[name for name in modules if nursery.is_shareable(name)])
-        self._busy = True
+        self._worker = workers.Worker([name for name in modules if forkserver.is_shareable(name)])
         try:
-            with self._failing():
+            with _failures_explained():
                 self._start(modules)
         except BaseException:
             self.close()
             raise
-        self._busy = False
 
     @property
     def by_kernel(self) -> bool:
@@ -70,26 +58,15 @@ class Sandbox:
 
     def call(self, function: Callable[..., T], *callbacks: Callable[..., Any]) -> T:
         """Return what `function` returns there, or raise what it raises. It is given stand-ins for the `callbacks`."""
-        line, self._busy = self._worker.line, True
-        with self._failing(), self._passing_signals():
-            line.send(partial(_run, cloudpickle.dumps(function), len(callbacks), log.getEffectiveLevel()))
-            while True:
-                kind, value = line.receive()
-                if kind == "note":
-                    log.handle(value)
-                elif kind == "callback":
-                    line.send(_outcome(callbacks[value[0]], *value[1]))
-                else:
-                    break
-        self._busy = False
-        result: T = _result(kind, value)
+        with _failures_explained(), self._passing_signals():
+            result: T = self._worker.call(workers.PortableFunction(cloudpickle.dumps(function)), *callbacks)
         return result
 
     def close(self, *, gently: bool = False) -> None:
         """End the process and all that it started. If `gently`, it exits first, and so writes its files out."""
         try:
-            if gently and not self._busy:
-                workers.dismiss([self._worker])
+            if gently and not self._worker.is_busy:
+                workers.close_gently([self._worker])
             else:
                 self._worker.kill()
         finally:
@@ -97,35 +74,21 @@ class Sandbox:
                 self._watcher.close()
 
     def _start(self, modules: Sequence[str]) -> None:
-        line, temporary = self._worker.line, tempfile.gettempdir()
-        briefing = brief(partial(_settle, self.rules, modules), 0)
-        assert briefing.environment is not None
         # A server computes on every core, as it would in the caller. Its clients' workers are held to one again.
         cores = str(usable_cores())
-        briefing.environment.update({name: os.environ.get(name, cores) for name in ONE_THREAD})
-        briefing.environment.update(TMPDIR=str(self.rules.mirror.temporary))
-        briefing.environment.setdefault("RAY_TMPDIR", temporary)  # Its sockets need short paths.
-        line.send(partial(_enter, briefing))
-        self._process = line.receive()
-        line.send(seccomp.can_watch(self._process))
-        answer, descriptors, _, _ = socket.recv_fds(line.socket, 1, 1)
-        if not answer:
-            raise EOFError
-        if descriptors:
+        variables = {name: os.environ.get(name, cores) for name in ONE_THREAD}
+        variables["TMPDIR"] = str(self.rules.mirror.temporary)
+        variables["RAY_TMPDIR"] = os.environ.get("RAY_TMPDIR", tempfile.gettempdir())  # Its sockets need short paths.
+        prepare = workers.portable(partial(_prepare, self.rules, modules), **variables)
+        self._process = self._worker.call(os.getpid)
+        self._worker.start(partial(_enter, seccomp.can_watch(self._process), prepare))
+        if descriptors := self._worker.receive_descriptors():
             os.set_inheritable(descriptors[0], False)
             self._watcher = seccomp.Watcher(descriptors[0], self.rules.judge)
 
     @contextmanager
-    def _failing(self) -> Iterator[None]:
-        try:
-            yield
-        except BROKEN:
-            raise ReplayError(_DIED) from None
-
-    @contextmanager
     def _passing_signals(self) -> Iterator[None]:
         """Ctrl-C goes to the process, and to us the second time. SIGTERM lets us clean up before we end."""
-
         endings: list[int] = []
 
         def interrupt(number: int, frame: FrameType | None) -> None:
@@ -137,21 +100,38 @@ class Sandbox:
             endings.append(number)
             self._worker.hang_up()
 
-        usual: dict[int, tuple[Any, Any]] = {
-            signal.SIGINT: (signal.default_int_handler, interrupt),
-            signal.SIGTERM: (signal.SIG_DFL, terminate),
-        }
-        in_main = threading.current_thread() is threading.main_thread()
-        taken = {number: pair for number, pair in usual.items() if in_main and signal.getsignal(number) is pair[0]}
         try:
-            for number, (_, ours) in taken.items():
-                signal.signal(number, ours)
-            yield
+            with (
+                _handled(signal.SIGINT, signal.default_int_handler, interrupt),
+                _handled(signal.SIGTERM, signal.SIG_DFL, terminate),
+            ):
+                yield
         finally:
-            for number, (default, _) in taken.items():
-                signal.signal(number, default)
             if endings:
                 raise SystemExit(128 + endings[0])
+
+
+@contextmanager
+def _handled(number: int, usual: Any, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Handle a signal for the length of the block, unless the program has replaced the `usual` handler itself."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(number) is not usual:
+        yield
+        return
+    try:
+        signal.signal(number, handler)
+        yield
+    finally:
+        signal.signal(number, usual)
+
+
+@contextmanager
+def _failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except workers.WorkerDiedError:
+        raise ReplayError(_DIED) from None
+    except workers.WorkerError as error:
+        raise ReplayError(f"The replay failed:\n{error}") from None
 
 
 def is_confined() -> bool:
@@ -192,17 +172,16 @@ def _hide_links(rules: Rules) -> None:
     vars(sqlite3)["connect"] = vars(sqlite3.dbapi2)["connect"] = connect_mirrored
 
 
-def _enter(briefing: Briefing, line: Line) -> None:
-    """The first thing that the new process does, while it has one thread."""
-    line.send(os.getpid())
-    listener = seccomp.confine() if line.receive() else None
-    socket.send_fds(line.socket, [b"\0"], [] if listener is None else [listener])
+def _enter(can_watch: bool, prepare: Callable[[str], None]) -> None:
+    """Confine the new process, while it has one thread, and give the caller the descriptor that its writes come to."""
+    listener = seccomp.confine() if can_watch else None
+    workers.send_descriptors([] if listener is None else [listener])
     if listener is not None:
         os.close(listener)
-    briefing.load()("python" if listener is None else "kernel")
+    prepare("python" if listener is None else "kernel")
 
 
-def _settle(rules: Rules, modules: Sequence[str], confined_by: str) -> None:
+def _prepare(rules: Rules, modules: Sequence[str], confined_by: str) -> None:
     os.environ[_BY] = confined_by
     os.dup2(2, 1)  # Standard output is for the command's results.
     tempfile.tempdir = None
@@ -211,7 +190,7 @@ def _settle(rules: Rules, modules: Sequence[str], confined_by: str) -> None:
         with suppress(Exception):  # An app that needs the module meets the same error, and reports it.
             import_module(name)
     keep_to(rules)
-    nursery.fork_from_here()
+    forkserver.start_from_here()
     _use_threads()
 
 
@@ -221,37 +200,3 @@ def _use_threads() -> None:
         threadpool_limits(int(os.environ["OPENBLAS_NUM_THREADS"]), "blas")
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(min(int(os.environ[name]) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")))
-
-
-def _run(pickled: bytes, callbacks: int, level: int, line: Line) -> None:
-    def call_back(number: int, *arguments: Any) -> Any:
-        return _result(*speaker.submit(exchange, ("callback", (number, arguments))).result())
-
-    def exchange(request: Any) -> Any:
-        line.send(request)
-        return line.receive()
-
-    def run() -> Any:
-        with logs.forwarded(lambda record: speaker.submit(line.send, ("note", record)), level):
-            return pickle.loads(pickled)(*(partial(call_back, number) for number in range(callbacks)))
-
-    # One thread does all the talking, so that neither the app's threads nor Ctrl-C can split a message.
-    with ThreadPoolExecutor(1) as speaker:
-        try:
-            outcome = _outcome(run)
-        except Exception:
-            outcome = "raised", ReplayError(f"The replay failed:\n{traceback.format_exc()}")
-        speaker.submit(line.send, outcome).result()
-
-
-def _outcome(function: Callable[..., Any], *arguments: Any) -> tuple[str, Any]:
-    try:
-        return "returned", function(*arguments)
-    except _PASSED_ON as error:
-        return "raised", error
-
-
-def _result(kind: str, value: Any) -> Any:
-    if kind == "raised":
-        raise value
-    return value

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -13,12 +12,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from flwr.cli import constant
-
-from tracekit_flower.engines.processes import LOOPBACK, ProcessGroup, free_address
+from tracekit_flower import compat
+from tracekit_flower.engines.launcher import flower_command, flower_environment
+from tracekit_flower.engines.processes import ProcessGroup, free_address, is_listening
 from tracekit_flower.recorder.status import MARK, Status
 
-_PORT_VARIABLES = ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT")
 _GRACE_SECONDS = 5.0
 
 
@@ -39,31 +37,31 @@ class Followed:
 
 def flwr_run(app: Path, arguments: Sequence[str], scratch: Path) -> Followed:
     """Run `flwr run app arguments` in this working directory, with its output on standard error."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    environment, followed, ports = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1"}, Followed(), []
+    environment = flower_environment(os.environ)
+    followed = Followed()
+    ports = []
     with ExitStack() as stack:
         # A local SuperLink that is up holds the user's simulation settings, so it is used as `flwr run` would.
         # One that we start gets ports of its own, so that no other command comes to depend on it.
-        if not any(map(_listening, _usual_ports())):
-            ports = [stack.enter_context(free_address()).split(":")[1] for _ in _PORT_VARIABLES]
-            environment.update(zip(_PORT_VARIABLES, ports, strict=True))
+        usual_port = compat.local_superlink_port()
+        if not (usual_port and is_listening(usual_port)):
+            ports = [stack.enter_context(free_address()).split(":")[1] for _ in compat.PORT_VARIABLES]
+            environment.update(zip(compat.PORT_VARIABLES, ports, strict=True))
         group = ProcessGroup(scratch)
         stack.callback(group.close, patience=2)
-        command = [sys.executable, "-P", str(Path(__file__).with_name("launcher.py")), "flwr", "run", str(app)]
-        process = group.start(
-            [*command, "--stream", *arguments], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
+        command = flower_command("flwr", "run", str(app), "--stream", *arguments)
+        process = group.start(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         reader = threading.Thread(target=_follow, args=(process.stdout, followed), daemon=True)
         reader.start()
         try:
             process.wait()
         except KeyboardInterrupt:
             followed.interrupted = True
-        followed.own_superlink = any(map(_listening, ports))
+        followed.own_superlink = any(map(is_listening, ports))
         with suppress(KeyboardInterrupt, ProcessLookupError):
             os.killpg(group.id, signal.SIGTERM)
             deadline = time.monotonic() + _GRACE_SECONDS
-            while (reader.is_alive() or any(map(_listening, ports))) and time.monotonic() < deadline:
+            while (reader.is_alive() or any(map(is_listening, ports))) and time.monotonic() < deadline:
                 time.sleep(0.05)
     return followed
 
@@ -77,14 +75,3 @@ def _follow(lines: Iterable[bytes], followed: Followed) -> None:
             followed.run_id = started[1]
         with suppress(OSError, ValueError):  # With nobody reading, the child would block on a full pipe.
             print(line, end="", file=sys.stderr, flush=True)
-
-
-def _usual_ports() -> list[str]:
-    """Where Flower looks for its local SuperLink. Releases before it had one name no port."""
-    port = getattr(constant, "LOCAL_SUPERLINK_HTTP_API_PORT", getattr(constant, "LOCAL_CONTROL_API_PORT", None))
-    return [] if port is None else [port]
-
-
-def _listening(port: str) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((LOOPBACK, int(port))) == 0

@@ -1,17 +1,43 @@
-"""Run as `python launcher.py PROGRAM ARGUMENTS`: one of Flower's programs, with what it starts kept in its group.
+"""Starts Flower's programs so that all that they start stays in their process group, and so ends with it.
 
-`flwr run` starts a local SuperLink that detaches, outlives the command, and keeps its first working directory.
+Left alone, a SuperLink puts its helper in a session of its own, and `flwr run` starts a local SuperLink that outlives
+the command and keeps its first working directory.
 """
 
+import os
 import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from flwr.cli import constant
+from tracekit.errors import TracekitError
+from tracekit_flower import compat
 
-_start: Any = subprocess.Popen.__init__
+_start_process: Any = subprocess.Popen.__init__
+
+
+def flower_command(program: str, *arguments: str) -> list[str]:
+    """The command that runs one of Flower's programs on this Python."""
+    return [sys.executable, "-P", "-m", "tracekit_flower.engines.launcher", _find(program), *arguments]
+
+
+def flower_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """`variables`, with a PATH on which Flower's programs find each other, and with their output unbuffered."""
+    path = os.pathsep.join([str(Path(_find("flwr")).parent), variables.get("PATH", "")])
+    return {**variables, "PATH": path, "PYTHONUNBUFFERED": "1"}
+
+
+def _find(program: str) -> str:
+    """The program's file. That of this Python's own Flower comes before any on PATH."""
+    folders = [str(Path(sys.executable).parent), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
+    found = shutil.which(program, path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    if found is None:
+        raise TracekitError(f"{program} is not in {folders[0]}. Install flwr into this Python environment.")
+    return found
 
 
 def _start_attached(process: Any, args: Any, *rest: Any, start_new_session: bool = False, **options: Any) -> None:
@@ -19,13 +45,13 @@ def _start_attached(process: Any, args: Any, *rest: Any, start_new_session: bool
         if "--database" in args:  # On a shared one, two SuperLinks would take each other's runs.
             position = args.index("--database")
             args = args[:position] + args[position + 2 :]
-        args = [sys.executable, "-P", __file__, *args]
-    _start(process, args, *rest, **options)
+        args = flower_command(*args)
+    _start_process(process, args, *rest, **options)
 
 
 if __name__ == "__main__":
-    sys.argv = sys.argv[1:]
-    if sys.argv[0] == "flwr":
-        vars(constant)["LOCAL_SUPERLINK_STARTUP_TIMEOUT"] = 120.0  # Flower's 15 s are too few on a busy machine.
+    del sys.argv[0]
+    if Path(sys.argv[0]).name == "flwr":
+        compat.set_local_superlink_timeout(120)  # Flower's 15 s are too few on a busy machine.
     subprocess.Popen.__init__ = _start_attached  # type: ignore[assignment,method-assign]
-    runpy.run_path(shutil.which(sys.argv[0]) or sys.argv[0], run_name="__main__")
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -3,7 +3,7 @@
 import logging
 import logging.handlers
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 Note = tuple[int, str]
@@ -50,20 +50,23 @@ def forwarded(send: Callable[[logging.LogRecord], object], level: int) -> Iterat
         log.setLevel(before)
 
 
-def collected(said: list[Note]) -> AbstractContextManager[None]:
-    return forwarded(lambda record: said.append((record.levelno, record.getMessage())), logging.INFO)
+def collected(notes: list[Note]) -> AbstractContextManager[None]:
+    """Append this process's notes to `notes` instead of showing them."""
+    return forwarded(lambda record: notes.append((record.levelno, record.getMessage())), logging.INFO)
 
 
-class Echo:
+class ClientNotes:
     """Logs the clients' notes here, once each, however many processes made the same remark."""
 
     def __init__(self) -> None:
-        self._said: set[Note] = set()
+        self._seen: set[Note] = set()
         self._lock = threading.Lock()
 
-    def __call__(self, said: Iterable[Note]) -> None:
-        for level, text in said:
-            with self._lock:
-                if (level, text) not in self._said:
-                    self._said.add((level, text))
-                    log.log(level, "%s", text)
+    def add(self, level: int, text: str) -> None:
+        with self._lock:
+            if (level, text) not in self._seen:
+                self._seen.add((level, text))
+                log.log(level, "%s", text)
+
+    def add_record(self, record: logging.LogRecord) -> None:
+        self.add(record.levelno, record.getMessage())

@@ -1,5 +1,6 @@
-"""Child processes that cannot outlive this one."""
+"""Child processes that cannot outlive this one, and what they are given: cores, variables and loopback ports."""
 
+import math
 import os
 import re
 import signal
@@ -25,6 +26,7 @@ NO_CALLS_HOME = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 LOOPBACK = "127.0.0.1"
+_CGROUP = Path("/sys/fs/cgroup")
 _LEADER = 'trap "" TERM HUP; read line; kill -s TERM 0; rm -rf -- "$@"; kill -s KILL 0'
 
 
@@ -47,6 +49,20 @@ def free_address() -> Iterator[str]:
         yield address
 
 
+def is_listening(port: int | str) -> bool:
+    """Whether a server takes connections on this loopback port."""
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, int(port))) == 0
+
+
+def is_open(end: socket.socket) -> bool:
+    """Whether the process at the socket's other end is still there, or has left something to read."""
+    try:
+        return bool(end.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
 def failure(what: str, log: Path) -> ReplayError:
     """An error that shows the end of a process's log, which is about to be deleted."""
     lines = re.sub(r"\x1b\[[0-9;]*m", "", log.read_text(errors="replace")).strip().splitlines()
@@ -55,9 +71,13 @@ def failure(what: str, log: Path) -> ReplayError:
 
 def usable_cores() -> int:
     """The cores that this process may use, counting affinity and a container's quota."""
-    from loky import cpu_count
-
-    return int(cpu_count())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1.
+        with suppress(OSError, ValueError):  # With no quota, v2 says "max" and v1 says -1.
+            quota, period = (int(word) for name in files for word in (_CGROUP / name).read_text().split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 class ProcessGroup:

@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
+from uuid import uuid4
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -15,7 +16,6 @@ from flwr.serverapp import Grid
 
 from tracekit_flower import compat
 from tracekit_flower.engines import logs
-from tracekit_flower.engines.briefing import Briefing
 from tracekit_flower.engines.host import Host
 from tracekit_flower.grid_wrapper import GridWrapper
 
@@ -31,44 +31,49 @@ def addressed(message: Message, node: int) -> Message:
     return Message(content, node, about.message_type, ttl=about.ttl, group_id=about.group_id)
 
 
-def take_notes(reply: Message) -> list[logs.Note]:
-    record = reply.content.pop(_KEY, None) if reply.has_content() else None
-    return [] if record is None else [(level, text) for level, text in json.loads(str(record["notes"]))]
+def move_notes(reply: Message, notes: logs.ClientNotes) -> None:
+    """Take the client's notes out of `reply`, and add them to `notes`."""
+    if reply.has_content() and _KEY in reply.content:
+        for level, text in json.loads(str(reply.content.pop(_KEY)["notes"])):
+            notes.add(level, text)
 
 
 class RelayApp(ClientApp):
-    """Answers `addressed` messages with the briefed client. Flower may pickle it anew for every message."""
+    """Answers `addressed` messages with the app that `client` makes. Flower may pickle it anew for every message."""
 
-    def __init__(self, briefing: Briefing) -> None:
+    def __init__(self, client: Callable[[], ClientApp], nodes: int) -> None:
         super().__init__()
-        self.briefing = briefing
+        self._client, self._nodes = client, nodes
+        self._id = uuid4().hex
 
     def __call__(self, message: Message, context: Context) -> Message:
         inward = compat.unpack(compat.pack(message))
         compat.readdress(inward, dst_node_id=inward.content.pop(_KEY)["node"])
-        said: list[logs.Note] = []
-        with logs.collected(said):
-            [(packed, state)] = self.host().answer([(compat.pack(inward), compat.pack_records(context.state))])[0]
+        notes: list[logs.Note] = []
+        with logs.collected(notes):
+            request = compat.pack(inward), compat.pack_records(context.state)
+            [(packed, state)] = self.host().answer([request]).replies
         if state is not None:
             context.state = compat.unpack_records(state)
         reply = compat.unpack(packed)
         compat.readdress(reply, src_node_id=message.metadata.dst_node_id, message_id="")
-        if said and reply.has_content():
-            reply.content[_KEY] = ConfigRecord({"notes": json.dumps(said)})
+        if notes and reply.has_content():
+            reply.content[_KEY] = ConfigRecord({"notes": json.dumps(notes)})
         return reply
 
     def host(self) -> Host:
-        if self.briefing.id not in _hosts:
-            _hosts[self.briefing.id] = self.briefing.host()
-        return _hosts[self.briefing.id]
+        if self._id not in _hosts:
+            _hosts[self._id] = Host(self._client, self._nodes)
+        return _hosts[self._id]
 
 
 class RelayGrid(GridWrapper):
     """Stands in front of a Grid of Flower's whose nodes run a RelayApp. Making one waits until all are online."""
 
-    def __init__(self, inner: Grid, nodes: int, poll_seconds: float, echo: Callable[[list[logs.Note]], None]) -> None:
+    def __init__(self, inner: Grid, nodes: int, poll_seconds: float) -> None:
         super().__init__(inner)
-        self._poll_seconds, self._echo = poll_seconds, echo
+        self._poll_seconds = poll_seconds
+        self._notes = logs.ClientNotes()
         while len(online := sorted(inner.get_node_ids())) < nodes:
             time.sleep(poll_seconds)
         self._theirs = dict(enumerate(online, start=compat.FIRST_NODE))
@@ -95,8 +100,8 @@ class RelayGrid(GridWrapper):
         }
         accepted = set(self.inner.push_messages(list(outgoing.values()))) if outgoing else set()
         for index, message in enumerate(messages):
-            if index in outgoing and (key := outgoing[index].metadata.message_id) in accepted:
-                compat.readdress(message, message_id=key)
+            if index in outgoing and outgoing[index].metadata.message_id in accepted:
+                compat.readdress(message, message_id=outgoing[index].metadata.message_id)
             else:
                 key = compat.stamp(message)
                 reason = f"There is no node {message.metadata.dst_node_id}."
@@ -112,7 +117,7 @@ class RelayGrid(GridWrapper):
         for reply in self.inner.pull_messages(awaited) if awaited else ():
             source = reply.metadata.src_node_id
             compat.readdress(reply, src_node_id=self._ours.get(source, source))
-            self._echo(take_notes(reply))
+            move_notes(reply, self._notes)
             replies[reply.metadata.reply_to_message_id] = reply
         return [replies[key] for key in asked if key in replies]
 

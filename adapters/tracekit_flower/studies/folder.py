@@ -63,7 +63,8 @@ class Folder:
 
     def publish(self, document: dict[str, Any], tables: dict[str, list[dict[str, Any]]]) -> None:
         """Write the results. Other results that are in the way move to a folder of their own."""
-        text, path = (json.dumps(document, indent=2) + "\n").encode(), self.path / _RESULTS[0]
+        text = (json.dumps(document, indent=2) + "\n").encode()
+        path = self.path / "study.json"
         others = [self.path / name for name in _RESULTS if (self.path / name).exists()]
         if others and not (path.is_file() and path.read_bytes() == text):
             earlier = next(folder for folder in numbered(self.path / "earlier") if not folder.exists())

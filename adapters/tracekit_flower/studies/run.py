@@ -2,16 +2,19 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from tracekit.comparison import comparable
 from tracekit.errors import TracekitError, check_keywords, public
 from tracekit.files import PathLike
 from tracekit.format import as_trace, fingerprint, load
-from tracekit.format.trace import Trace
+from tracekit.format.trace import Curve, Trace
 from tracekit.planning.factors import Names
 from tracekit.planning.limits import check_whole
 from tracekit.study.analysis import Analysis
@@ -25,11 +28,9 @@ from tracekit.wording import counted
 from tracekit_flower.config import parse_overrides
 from tracekit_flower.engines import usable_cores
 from tracekit_flower.replays.settings import Settings
-from tracekit_flower.studies.crew import Crew, Progress
 from tracekit_flower.studies.design import Design, arms_for_factors, arms_for_variation, check_variation, make_pairs
 from tracekit_flower.studies.folder import Folder
-from tracekit_flower.studies.reference import objection
-from tracekit_flower.studies.runs import Runs
+from tracekit_flower.studies.scheduler import Progress, Scheduler
 
 log = logging.getLogger("tracekit")
 Input = Trace | PathLike
@@ -79,7 +80,8 @@ def study(
     variation = None if vary is None else parse_variation(vary)
     if variation and arms is not None:
         raise TracekitError("--arms chooses among the arms of a study of factors. With --vary, each value is an arm.")
-    folder, (fleets, names) = Folder(output, force=force), _inputs(traces)
+    folder = Folder(output, force=force)
+    fleets, names = _inputs(traces)
     common = given
     if not given.app and (variation or (metric or "").startswith("evaluate.")):
         common = replace(given, run_config={"fraction-evaluate": 1.0} | parse_overrides(given.run_config))
@@ -98,16 +100,16 @@ def study(
 
     with folder.claimed():
         sources = [folder.keep(fleet, name) for fleet, name in zip(fleets, names, strict=True)]
+        cores = given.workers or usable_cores()
         # Flower's runtime takes a whole machine or cluster for one run.
-        together = given.engine == "local" and not given.ray_address
-        crew = Crew(given.workers or usable_cores(), together=together, on_progress=on_progress)
-        runs = Runs(folder, crew, [sources[pair.source] for pair in pairs])
+        at_once = cores if given.engine == "local" and not given.ray_address else 1
+        runs = Scheduler(folder, [sources[pair.source] for pair in pairs], cores, at_once, on_progress)
         runs.add(cells)
         first = load(runs.first()).curves
         metric = choose_metric(metric, first, set.intersection(*(set(fleet.curves) for fleet in fleets)))
         reason = "the settings are compared with each other" if variation else None
         for fleet, about in zip(fleets, described, strict=True):
-            reason = reason or objection(fleet, about, given, metric, first[metric])
+            reason = reason or _why_no_reference(fleet, about, given, metric, first[metric])
         if reason and not variation:
             log.info("The reference is a replay with every factor and a seed of its own, since %s.", reason)
             runs.add({REFERENCE: [design.cell(every[0], pair, own_seed=True) for pair in pairs]})
@@ -120,13 +122,15 @@ def study(
         }
         if not reason:
             recorded = [outcome(fleet, source, source, metric) for fleet, source in zip(fleets, sources, strict=True)]
-            outcomes[REFERENCE], every[0] = [recorded[pair.source] for pair in pairs], Arm(REFERENCE, "Recorded run")
+            outcomes[REFERENCE] = [recorded[pair.source] for pair in pairs]
+            every[0] = Arm(REFERENCE, "Recorded run")
         return _publish(Analysis(metric, every, outcomes, reason, variation), folder, report=report)
 
 
 def _inputs(traces: Input | Sequence[Input]) -> tuple[list[Trace], list[str]]:
     given = [traces] if isinstance(traces, Trace | str | OsPathLike) else traces
-    fleets, names = list(map(as_trace, given)), ["trace" if isinstance(t, Trace) else Path(t).stem for t in given]
+    fleets = list(map(as_trace, given))
+    names = ["trace" if isinstance(trace, Trace) else Path(trace).stem for trace in given]
     if not fleets:
         raise TracekitError("There is nothing to study. Name at least one trace.")
     marks = list(map(fingerprint, fleets))
@@ -146,6 +150,31 @@ def _announce(described: Sequence[dict[str, Any]], arms: int, pairs: int) -> Non
     log.info("Studying %s: %s, with %s each.", kinds.pop(), counted(arms, "arm"), counted(pairs, "run"))
     if pairs < LEAST_PAIRS:
         log.warning("With fewer than %s runs an arm, nothing can be told from noise. Raise --seeds.", LEAST_PAIRS)
+
+
+def _why_no_reference(
+    trace: Trace, described: Mapping[str, Any], settings: Settings, metric: str, replayed: Curve
+) -> str | None:
+    """Why replays of this workload, with a curve like `replayed`, cannot be measured against the recorded run."""
+    if metric not in trace.curves:
+        return f"the trace has no curve of {metric}"
+    rounds, values = trace.curves[metric]
+    if not (np.isin(rounds, replayed.rounds) & (rounds > 0) & np.isfinite(values)).any():
+        return f"the trace has no value of {metric} in the rounds that were replayed"
+    if reason := comparable(trace, Trace([], run={name: described.get(name) for name in ("workload", "dataset")})):
+        return reason
+    recorded = trace.run.config
+    changed = {
+        "--scale": settings.scale != 1,
+        "--clients": settings.clients,
+        "--deadline": settings.deadline,
+        "--strategy": settings.strategy and described.get("config", {}).get("strategy", "") != recorded.get("strategy"),
+        "--run-config": any(recorded.get(key) != value for key, value in parse_overrides(settings.run_config).items()),
+        "--node-config": settings.node_config,
+    }
+    if flags := [flag for flag, given in changed.items() if given]:
+        return f"with {' and '.join(flags)}, the replays are not of the run that was recorded"
+    return None
 
 
 def _publish(analysis: Analysis, folder: Folder, *, report: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tests.fleets import CLIENTS, QUICK
 from tracekit import Trace
 from tracekit.errors import ReplayError
 from tracekit_flower import replay
-from tracekit_flower.engines.mailbox import Mailbox
+from tracekit_flower.engines.grid import JobGrid
 from tracekit_flower.replays import builtin, server
 from tracekit_torch.workload import gpu, training
 from tracekit_torch.workload.cpu import Network
@@ -139,8 +139,8 @@ def test_a_client_that_answers_for_another_stops_the_replay(monkeypatch):
 
 
 def test_a_client_that_never_answers_stops_the_replay(monkeypatch):
-    send = Mailbox.send_and_receive
-    monkeypatch.setattr(Mailbox, "send_and_receive", lambda grid, messages, timeout: send(grid, messages)[1:])
+    send = JobGrid.send_and_receive
+    monkeypatch.setattr(JobGrid, "send_and_receive", lambda grid, messages, timeout: send(grid, messages)[1:])
     with pytest.raises(ReplayError, match=r"participation did not.*ended as 'timeout', and the plan has 'ok'"):
         replay(TIMED, **QUICK)
 

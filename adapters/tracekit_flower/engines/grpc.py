@@ -3,33 +3,29 @@
 That API knows only parameters and configs, so each Message travels whole, as the one tensor of a `fit` call.
 """
 
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from flwr.app import Context, RecordDict
-from flwr.client import Client, start_client
+from flwr.client import Client
 from flwr.clientapp import ClientApp
 from flwr.common import Code, FitIns, FitRes, GetPropertiesIns, GetPropertiesRes, Parameters, Status
-from flwr.server import History, Server, SimpleClientManager, start_server
+from flwr.server import History, Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 from grpc import RpcError
 
 from tracekit.errors import ReplayError, TracekitError
 from tracekit_flower import compat
-from tracekit_flower.engines import logs, nursery, relay
-from tracekit_flower.engines.briefing import Briefing, brief
-from tracekit_flower.engines.interrupts import on_interrupt
-from tracekit_flower.engines.lines import BROKEN, Line
-from tracekit_flower.engines.mailbox import Job, Mailbox
+from tracekit_flower.engines import forkserver, logs, relay
+from tracekit_flower.engines.grid import JobGrid, MessageJob, on_interrupt
 from tracekit_flower.engines.processes import free_address
-from tracekit_flower.engines.workers import Worker
+from tracekit_flower.engines.workers import Worker, portable
+from tracekit_flower.support import missing_names_explained
 
 T = TypeVar("T")
 MOST_NODES = 200  # Each takes a process, three descriptors here, and a few threads.
@@ -43,28 +39,36 @@ def run(server: Callable[[Grid], T], client: Callable[[], ClientApp], nodes: int
             f"A gRPC deployment starts a process for each client, at most {MOST_NODES}, and this fleet has {nodes:,}. "
             "Use fewer clients, or `tracekit replay`."
         )
-    briefing = replace(brief(client, nodes), batched=False)
-    with free_address() as address, compat.server_identity(), compat.tame_start_server():
-        shim = _ServerShim(server, briefing, address)
-        start_server(server_address=address, server=shim)
+    if not compat.has_start_server_and_client():
+        raise TracekitError(
+            "This Flower lacks start_server and start_client, which --runtime grpc needs. Leave that option out, "
+            "or install an earlier Flower."
+        )
+    with free_address() as address, compat.server_identity(), missing_names_explained():
+        shim = _ServerShim(server, portable(client), nodes, address)
+        compat.start_server(address, shim)
     return shim.outcome.result()
 
 
 class _ServerShim(Server):
     """Where Flower's server would run its rounds, this starts the clients and runs ours."""
 
-    def __init__(self, server: Callable[[Grid], Any], briefing: Briefing, address: str) -> None:
+    def __init__(
+        self, server: Callable[[Grid], Any], client: Callable[[], ClientApp], nodes: int, address: str
+    ) -> None:
         super().__init__(client_manager=SimpleClientManager())
-        self.server, self.briefing, self.address = server, briefing, address
+        self._server, self._nodes = server, nodes
+        self._connect = partial(_connect, client, nodes, address)
         self.outcome: Future[Any] = Future()
 
     def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
         try:
             with ExitStack() as stack:
-                grid = _StreamGrid(self._gather(stack))
+                notes = logs.ClientNotes()
+                grid = _GrpcGrid(self._start_clients(stack, notes), notes)
                 stack.callback(grid.close)
                 with on_interrupt(grid.stop):
-                    result = self.server(grid)
+                    result = self._server(grid)
             self.outcome.set_result(result)
         except BaseException as error:  # `start_server` closes its port only if this returns.
             self.outcome.set_exception(error)
@@ -73,32 +77,34 @@ class _ServerShim(Server):
     def disconnect_all_clients(self, timeout: float | None) -> None:
         """Their processes have ended already."""
 
-    def _gather(self, stack: ExitStack) -> dict[int, ClientProxy]:
-        workers = []
+    def _start_clients(self, stack: ExitStack, notes: logs.ClientNotes) -> dict[int, ClientProxy]:
+        """Start a worker for each node, to end with `stack`. Returns their proxies by node once all are online."""
+        calls = []
         try:
-            for node in range(compat.FIRST_NODE, compat.FIRST_NODE + self.briefing.nodes):
-                workers.append(worker := Worker(modules=[__name__, *nursery.shareable()]))
+            for node in range(compat.FIRST_NODE, compat.FIRST_NODE + self._nodes):
+                worker = Worker([__name__, *forkserver.slow_imports()])
                 stack.callback(worker.kill)
-                worker.line.send(partial(_connect, self.briefing, self.address, node))
-        except BROKEN as error:
+                calls.append(worker.submit(partial(self._connect, node), on_record=notes.add_record))
+        except OSError as error:
             raise ReplayError(f"The clients' processes could not be started: {error}") from error
-        while self.client_manager().num_available() < len(workers):
-            if not all(worker.alive() for worker in workers):
-                raise ReplayError(_DIED)
+        while self.client_manager().num_available() < self._nodes:
+            for call in calls:
+                if call.done():
+                    raise ReplayError(_DIED) from call.exception()
             time.sleep(0.02)
         proxies = list(self.client_manager().all().values())
         return {int(p.get_properties(GetPropertiesIns({}), None, None).properties["node"]): p for p in proxies}
 
 
-class _StreamGrid(Mailbox):
+class _GrpcGrid(JobGrid):
     """A thread for each node, so that every reply is timed as it arrives."""
 
-    def __init__(self, proxies: dict[int, ClientProxy]) -> None:
+    def __init__(self, proxies: dict[int, ClientProxy], notes: logs.ClientNotes) -> None:
         super().__init__(len(proxies))
         self._proxies = proxies
         self._threads = {node: ThreadPoolExecutor(1, "tracekit-node") for node in proxies}
         self._lost: set[int] = set()
-        self._echo = logs.Echo()
+        self._notes = notes
 
     def close(self) -> None:
         self.stop()
@@ -108,16 +114,16 @@ class _StreamGrid(Mailbox):
     def get_node_ids(self) -> Iterable[int]:
         return [node for node in self.node_ids if node not in self._lost]
 
-    def post(self, jobs: Sequence[Job], deadline: float) -> None:
+    def post(self, jobs: Sequence[MessageJob], deadline: float) -> None:
         for job in jobs:
             self._threads[job.node].submit(self._carry, job)
 
-    def _carry(self, job: Job) -> None:
+    def _carry(self, job: MessageJob) -> None:
         try:
             message = relay.addressed(compat.unpack(job.message), job.node)
             ins = FitIns(Parameters([compat.to_bytes(message)], "message"), {})
             reply = compat.from_bytes(self._proxies[job.node].fit(ins, None, None).parameters.tensors[0])
-            self._echo(relay.take_notes(reply))
+            relay.move_notes(reply, self._notes)
         except Exception as error:
             self._lost.add(job.node)
             reply = job.failure(compat.UNREACHABLE, f"The client's process died or lost its connection: {error!r}")
@@ -125,8 +131,8 @@ class _StreamGrid(Mailbox):
 
 
 class _ClientShim(Client):
-    def __init__(self, briefing: Briefing, node: int) -> None:
-        self._app = relay.RelayApp(briefing)
+    def __init__(self, app: relay.RelayApp, node: int) -> None:
+        self._app = app
         self._app.host()  # Loading the app is no part of the first round trip.
         self._node = Context(compat.RUN_ID, node, {}, RecordDict(), {})
 
@@ -138,7 +144,7 @@ class _ClientShim(Client):
         return FitRes(_OK, Parameters([compat.to_bytes(reply)], "message"), 0, {})
 
 
-def _connect(briefing: Briefing, address: str, node: int, line: Line) -> None:
-    with suppress(RpcError, StopIteration):  # The server has gone, and it is the one to say why.
-        start_client(server_address=address, client=_ClientShim(briefing, node), insecure=True)
-    os._exit(0)
+def _connect(client: Callable[[], ClientApp], nodes: int, address: str, node: int) -> None:
+    """In a worker's process: be `node` until the server has gone, which is the one to say why."""
+    with suppress(RpcError, StopIteration):
+        compat.start_client(address, _ClientShim(relay.RelayApp(client, nodes), node))

@@ -1,17 +1,22 @@
-"""The server's end of a Grid of our own: messages go in as jobs, and replies come out in the order asked for."""
+"""The server's end of an engine: a Grid that takes messages as jobs, and Ctrl-C for the threads that wait on one."""
 
 import math
+import signal
+import sys
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from tracekit.errors import ReplayError
+from tracekit.patches import patched
 from tracekit_flower import compat
 from tracekit_flower.compat import Packed
 
@@ -20,7 +25,7 @@ _PULL_SECONDS = 0.02
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class MessageJob:
     """A message on its way, as it was when it was pushed."""
 
     message: Packed
@@ -35,19 +40,22 @@ class Job:
         return compat.error_reply(compat.unpack(self.message), code, reason)
 
 
-class Mailbox(Grid):
-    """A thread-safe Grid. A subclass carries the jobs: it sets each one's `reply` and notifies `changed`."""
+class JobGrid(Grid):
+    """A thread-safe Grid whose replies come in the order asked for.
+
+    A subclass carries the jobs: it sets each one's `reply` and notifies `changed`.
+    """
 
     def __init__(self, nodes: int) -> None:
         self.node_ids = range(compat.FIRST_NODE, compat.FIRST_NODE + nodes)
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self._run = compat.new_run()
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, MessageJob] = {}
         self._stopped: BaseException | None = None
 
     @abstractmethod
-    def post(self, jobs: Sequence[Job], deadline: float) -> None:
+    def post(self, jobs: Sequence[MessageJob], deadline: float) -> None:
         """Set `jobs` going. Nobody waits for their replies after the time `deadline`."""
 
     def cost(self, message: Message) -> float:
@@ -59,7 +67,7 @@ class Mailbox(Grid):
             self._stopped = self._stopped or cause or ReplayError("The run has ended, and its nodes are gone.")
             self.changed.notify_all()
 
-    def receive(self, job: Job, reply: Message) -> None:
+    def receive(self, job: MessageJob, reply: Message) -> None:
         """Take a reply that has just come over a network, and date it now, so that round trips are real."""
         reply = compat.reply_like(reply, compat.unpack(job.message))
         with self.changed:
@@ -105,14 +113,16 @@ class Mailbox(Grid):
             self._wait(jobs, deadline)
             return [job.reply for job in jobs if job.reply is not None]
 
-    def _accept(self, messages: Iterable[Message], deadline: float) -> dict[str, Job]:
+    def _accept(self, messages: Iterable[Message], deadline: float) -> dict[str, MessageJob]:
         if self._stopped:
             raise self._stopped
-        jobs, seen = {}, dict[int, Any]()
+        jobs = {}
+        seen: dict[int, Any] = {}
         for message in list(messages):  # The list keeps alive the records whose addresses `seen` holds.
-            key, about = compat.stamp(message), message.metadata
+            key = compat.stamp(message)
+            about = message.metadata
             expires = about.created_at + about.ttl
-            job = jobs[key] = Job(compat.pack(message, seen), about.dst_node_id, about.message_type, expires)
+            job = jobs[key] = MessageJob(compat.pack(message, seen), about.dst_node_id, about.message_type, expires)
             if job.node in self.node_ids:
                 job.cost = self.cost(message)
             else:
@@ -120,7 +130,7 @@ class Mailbox(Grid):
         self.post([job for job in jobs.values() if job.reply is None], deadline)
         return jobs
 
-    def _wait(self, jobs: Iterable[Job], deadline: float) -> None:
+    def _wait(self, jobs: Iterable[MessageJob], deadline: float) -> None:
         for job in jobs:
             while job.reply is None:
                 if self._stopped:
@@ -132,3 +142,35 @@ class Mailbox(Grid):
                     break
                 else:
                     self.changed.wait(min(job.expires - now, deadline - now, threading.TIMEOUT_MAX))
+
+
+@contextmanager
+def on_interrupt(stop: Callable[[BaseException], None]) -> Iterator[None]:
+    """When Ctrl-C interrupts the main thread, also call `stop` with an exception for the others.
+
+    Flower's legacy layer waits for those before it stops.
+    """
+    before = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(before):
+        yield
+        return
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        try:
+            before(number, frame)
+        except KeyboardInterrupt:
+            stop(KeyboardInterrupt())
+            raise
+
+    def report(lost: Any) -> None:
+        # Python drops an interrupt that falls into a finalizer, and prints it. `stop` ends the run all the same.
+        if not isinstance(lost.exc_value, KeyboardInterrupt):
+            report_before(lost)
+
+    report_before = sys.unraisablehook
+    with patched(sys, "unraisablehook", report):
+        signal.signal(signal.SIGINT, interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
