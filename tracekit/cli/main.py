@@ -64,6 +64,17 @@ def build(names: Sequence[str]) -> typer.Typer:
     return app
 
 
+def _run(arguments: Sequence[str]) -> None:
+    try:
+        build([name for name in arguments[:1] if name in COMMANDS] or list(COMMANDS))(arguments, prog_name="tracekit")
+    except (ImportError, AttributeError):
+        # Imported only now, since the commands that need no Flower must work whichever is installed.
+        from tracekit_flower.support import missing_names_explained
+
+        with missing_names_explained():
+            raise
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. It always ends in `SystemExit`."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -75,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        build([name for name in arguments[:1] if name in COMMANDS] or list(COMMANDS))(arguments, prog_name="tracekit")
+        _run(arguments)
     except TracekitError as error:
         say(f"Error: {error}", "red")
         sys.exit(1 if isinstance(error, ReplayError) else 2)
