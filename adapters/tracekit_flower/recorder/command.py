@@ -15,10 +15,10 @@ from tracekit.files import claim_folder, output_path
 from tracekit.format import load, move, save
 from tracekit.format.trace import Trace
 from tracekit.wording import counted
-from tracekit_flower.engines.flwr_run import Followed, flwr_run
 from tracekit_flower.recorder import bundle
 from tracekit_flower.recorder.attach import unwritten
 from tracekit_flower.recorder.client import Options
+from tracekit_flower.recorder.flwr_run import Followed, flwr_run
 from tracekit_flower.recorder.status import OUTPUT_FILE, STATUS_FILE, Status
 
 log = logging.getLogger("tracekit")

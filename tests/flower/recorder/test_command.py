@@ -20,9 +20,9 @@ import tomli_w
 from tests.flower.recorder import fleet
 from tests.format.test_writer import files_of_at_most
 from tracekit import load
-from tracekit_flower.engines.flwr_run import Followed
 from tracekit_flower.engines.superlink import local_superlink
 from tracekit_flower.recorder import bundle, command
+from tracekit_flower.recorder.flwr_run import Followed
 from tracekit_flower.recorder.status import MARK, Status, reporting
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "sklearn"
