@@ -1,9 +1,13 @@
 """Patches that undo themselves."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, update_wrapper
+from importlib.machinery import ModuleSpec
+from itertools import dropwhile
+from types import ModuleType
 from typing import Any
 
 Hook = Callable[..., Any]
@@ -41,11 +45,49 @@ def intercepted(base: type, hooks: Mapping[str, Hook]) -> AbstractContextManager
     return patched(base, "__getattribute__", look_up)
 
 
+@contextmanager
+def after_import(name: str, then: Callable[[], None], on_fault: Callable[[Exception], None]) -> Iterator[None]:
+    """Call `then` as soon as the module `name` has been imported, or `on_fault` if its loader cannot be hooked."""
+
+    class ImportHook:
+        def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+            if wanted != name:
+                return None
+            later = list(dropwhile(lambda finder: finder is not self, sys.meta_path))[1:]
+            specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+            if spec is None or spec.loader is None:
+                return spec
+            loader: Any = spec.loader
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                then()
+
+            try:
+                loader.exec_module = exec_module
+            except Exception as error:
+                on_fault(error)
+            return spec
+
+    ours = ImportHook()
+    sys.meta_path.insert(0, ours)
+    try:
+        yield
+    finally:
+        # A new list, because another thread may be going through the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not ours]
+
+
 class Shared:
     """A patch that several users hold at once, and let go of in any order."""
 
     def __init__(self, patch: Callable[[], AbstractContextManager[object]]) -> None:
-        self._patch, self._users, self._lock, self._stack = patch, 0, threading.RLock(), ExitStack()
+        self._patch = patch
+        self._users = 0
+        self._lock = threading.RLock()
+        self._stack = ExitStack()
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -55,10 +55,9 @@ def dp_setting(settings: Mapping[Any, Any], table: str = "") -> str | None:
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         if isinstance(value, Mapping):
-            found = dp_setting(value, f"{name}.")
-            if found:
+            if found := dp_setting(value, f"{name}."):
                 return found
-        elif _counts(_kind(name), value) or (isinstance(value, str) and _chooses_dp(name, value)):
+        elif _is_on(_kind(name), value) or (isinstance(value, str) and _chooses_dp(name, value)):
             return name
     return None
 
@@ -79,6 +78,7 @@ def _words(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _kind(name: str) -> str | None:
+    """What a name may set: "certain", a key of `_DOUBTFUL`, or None."""
     words = _words(name)
     if _CERTAIN.search(words):
         return "certain"
@@ -88,12 +88,12 @@ def _kind(name: str) -> str | None:
     return None
 
 
-def _counts(kind: str | None, value: Any) -> bool:
+def _is_on(kind: str | None, value: Any) -> bool:
     """Whether `value` switches a setting of this kind on."""
     if kind is None or value is None:
         return False
     if isinstance(value, list | tuple):
-        return any(_counts(kind, item) for item in value)
+        return any(_is_on(kind, item) for item in value)
     if isinstance(value, str) and value.strip().lower() in _OFF:
         return False
     try:

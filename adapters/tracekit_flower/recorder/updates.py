@@ -23,7 +23,7 @@ _HEAD, _GROUP = 64, 256
 
 
 def models_in(message: Message) -> dict[str, Model]:
-    """References to the bytes, which outlast an app that empties or overwrites the message."""
+    """The message's models by record. They outlast an app that empties or overwrites the message."""
     return {
         key: {name: array.data for name, array in record.items()}
         for key, record in message.content.array_records.items()
@@ -78,16 +78,16 @@ def distance(arrays: Pairs) -> float | None:
     if not arrays:
         return None
     with np.errstate(all="ignore"):
-        moved, is_model = _judged(arrays)
+        moved, is_model = _measure(arrays)
         if not is_model:
             # BatchNorm's variances follow the data, and may fall to a fraction of what was sent. The weights decide.
             signed = {name: pair for name, pair in arrays.items() if not (np.minimum(*pair) > 0).all()}
             most = 2 * sum(old.size for old, _ in signed.values()) > sum(old.size for old, _ in arrays.values())
-            is_model = most and len(signed) < len(arrays) and _judged(signed)[1]
+            is_model = most and len(signed) < len(arrays) and _measure(signed)[1]
         return moved if is_model and not _is_reordered(arrays) else None
 
 
-def _judged(arrays: Pairs) -> tuple[float, bool]:
+def _measure(arrays: Pairs) -> tuple[float, bool]:
     """The distance, and whether it is that of a model.
 
     A trained model is nearer to the one sent than to zero, and a difference or a gradient is not. What dwarfs the sent
@@ -120,7 +120,7 @@ def _squares(old: np.ndarray, new: np.ndarray) -> tuple[float, float, float]:
 
 
 def dot(first: np.ndarray, second: np.ndarray) -> float:
-    """Unlike NumPy's `dot`, this wakes no BLAS threads, and its sum does not depend on their number."""
+    """The dot product. Unlike NumPy's it wakes no BLAS threads, and its sum does not depend on their number."""
     return float(np.einsum("i,i->", first, second))
 
 
@@ -129,7 +129,9 @@ def _is_reordered(arrays: Pairs) -> bool:
     by_size: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
     for old, new in arrays.values():
         by_size.setdefault(old.size, []).append((old[:_HEAD], new[:_HEAD]))
-    for heads in (heads for size, heads in by_size.items() if size > 1 and len(heads) > 1):
+    for size, heads in by_size.items():
+        if size < 2 or len(heads) < 2:
+            continue
         for start in range(0, len(heads), _GROUP):
             sent, returned = np.array(heads[start : start + _GROUP], np.float64).swapaxes(0, 1)
             gaps = (returned**2).sum(1)[:, None] + (sent**2).sum(1) - 2 * np.einsum("ik,jk->ij", returned, sent)

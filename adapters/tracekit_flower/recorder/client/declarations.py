@@ -1,18 +1,32 @@
-"""`declare`, and which client a declaration belongs to."""
+"""`declare`: its keywords, and which client a declaration belongs to."""
 
 import logging
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from tracekit.labels import MAX_NAME, count_labels, named_counts, plain, whole
 from tracekit_flower import compat
-from tracekit_flower.recorder.client import shared
-from tracekit_flower.recorder.client.notes import guarded, say
-from tracekit_flower.recorder.client.profiles import CUSTOM, LABEL_FIELDS
+from tracekit_flower.recorder.client.log import guarded, say
+
+CUSTOM = "custom."  # Marks the app's own keywords among the declared fields.
+LABEL_FIELDS = {"label_counts": "volume", "eval_label_counts": "eval_volume"}
+
+# All copies of this package in one process share this state, since an app may import `declare` from an installed
+# tracekit while a copy in its bundle does the recording.
+_shared = sys.modules.setdefault("_tracekit_probe", ModuleType("_tracekit_probe"))
+_lock = vars(_shared).setdefault("lock", threading.RLock())
+_by_thread = vars(_shared).setdefault("preambles", weakref.WeakKeyDictionary())
+_by_owner: dict[int, dict[str, Any]] = vars(_shared).setdefault("by_owner", {})
+current_call: ContextVar[Any] = vars(_shared).setdefault("call", ContextVar("tracekit_call", default=None))
+"""The RecordedCall that is running on this thread, or None."""
 
 
 def declare(**values: Any) -> None:
@@ -35,68 +49,40 @@ def declare(**values: Any) -> None:
         Any other keyword is sent as it is.
     """
     with guarded("take in a declaration"):
-        if (call := shared.current_call.get()) is not None:
-            call.declare(*read(values))
-            return
         fields, problems = read(values)
-        if handling := compat.handling():
+        if call := current_call.get():
+            call.declare(fields, problems)
+        elif handling := compat.handling():
             # Nothing is recorded yet, but a `client_fn` may be about to record the client that it makes.
             _keep(handling[1], fields)
-            return
-        for problem in problems:
-            say(problem, logging.WARNING)
-        if (client := compat.client_on_stack()) is None:
-            _preamble(threading.current_thread()).add(fields)
         else:
-            _keep(client, fields)
+            for problem in problems:
+                say(problem, logging.WARNING)
+            client = compat.client_on_stack()
+            if client is None:
+                _declared_in(threading.current_thread()).add(fields)
+            else:
+                _keep(client, fields)
 
 
-def _keep(owner: Any, fields: Mapping[str, Any]) -> None:
-    if id(owner) not in shared.by_owner:
-        weakref.finalize(owner, shared.by_owner.pop, id(owner), None)
-    shared.by_owner.setdefault(id(owner), {}).update(fields)
-
-
-def declared_by(owner: Any) -> dict[str, Any]:
-    """What was declared for a client, or under a context, before recording began."""
-    return shared.by_owner.get(id(compat.unwrapped(owner)), {})
-
-
-@dataclass
-class Preamble:
-    """What a thread declares at large. It is over at the first message, and so never spills into a later run."""
-
-    fields: dict[str, Any] = field(default_factory=dict)
-    trailing: dict[str, Any] = field(default_factory=dict)
-    """Those declared after the thread's last `record`. They cannot be meant for a client still to come."""
-    over: bool = False
-
-    def add(self, fields: Mapping[str, Any]) -> None:
-        self.fields.update(fields)
-        self.trailing.update(fields)
-
-
-def _preamble(thread: threading.Thread) -> Preamble:
-    with shared.lock:
-        if thread not in shared.preambles or shared.preambles[thread].over:
-            shared.preambles[thread] = Preamble()
-        preamble: Preamble = shared.preambles[thread]
-    return preamble
-
-
-class Claim:
-    """One recorded object's share of the declarations that were made at large."""
-
-    def __init__(self) -> None:
-        self._preamble = _preamble(threading.current_thread())
-        self._fields = {**_preamble(threading.main_thread()).fields, **self._preamble.fields}
-        self._preamble.trailing.clear()
-        # A `client_fn` that records its client does so for every message, and needs the preamble each time.
-        self._once = compat.handling() is None
-
-    def fields(self) -> dict[str, Any]:
-        self._preamble.over |= self._once
-        return {**self._fields, **self._preamble.trailing}
+def read(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The profile fields that `declare`'s keywords give, and what was wrong with the others."""
+    fields, problems = {}, []
+    for keyword, value in values.items():
+        if value is not None:
+            row = KEYWORDS.get(keyword) or Keyword(_setting, field=CUSTOM + keyword)
+            try:
+                fields[row.field or keyword] = row.read(value)
+            except (ValueError, TypeError, OverflowError) as error:
+                problems.append(f"declare({keyword}=...) is left out: {error}.")
+    for counts, volume in LABEL_FIELDS.items():
+        total = sum(fields.get(counts, {}).values())
+        if total > fields.get(volume, total):
+            problems.append(
+                f"declare({volume}=...) is left out: it is less than the number of labels declared with it."
+            )
+            fields[volume] = total
+    return fields, problems
 
 
 def _rate(value: Any) -> float:
@@ -122,37 +108,72 @@ def _refused(_: Any) -> None:
     raise ValueError("declare labels=..., and record with labels='distinct'")
 
 
-_READERS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "batch_size": ("batch_size", lambda value: whole(value, 1)),
-    "epochs": ("epochs", lambda value: whole(value, 0)),
-    "accumulation": ("accumulation", lambda value: whole(value, 1)),
-    "volume": ("volume", lambda value: whole(value, 0)),
-    "eval_volume": ("eval_volume", lambda value: whole(value, 0)),
-    "labels": ("label_counts", count_labels),
-    "eval_labels": ("eval_label_counts", count_labels),
-    "label_counts": ("label_counts", named_counts),
-    "eval_label_counts": ("eval_label_counts", named_counts),
-    "optimizer": ("optimizer", _optimizer),
-    "learning_rate": ("learning_rate", _rate),
-    # As a custom value this would get past the privacy level.
-    "distinct_labels": ("distinct_labels", _refused),
+class Keyword(NamedTuple):
+    """One of `declare`'s own keywords."""
+
+    read: Callable[[Any], Any]
+    asked_for: str | None = None  # The phase after which the log asks for it, if it is unknown.
+    field: str | None = None  # The profile's name for it, if that is another.
+
+
+KEYWORDS = {
+    "batch_size": Keyword(partial(whole, least=1), "train"),
+    "epochs": Keyword(partial(whole, least=0), "train"),
+    "accumulation": Keyword(partial(whole, least=1)),
+    "volume": Keyword(partial(whole, least=0), "train"),
+    "eval_volume": Keyword(partial(whole, least=0), "evaluate"),
+    "labels": Keyword(count_labels, "train", "label_counts"),
+    "eval_labels": Keyword(count_labels, "evaluate", "eval_label_counts"),
+    "label_counts": Keyword(named_counts),
+    "eval_label_counts": Keyword(named_counts),
+    "optimizer": Keyword(_optimizer),
+    "learning_rate": Keyword(_rate),
+    "distinct_labels": Keyword(_refused),  # As a custom value this would get past the privacy level.
 }
 
 
-def read(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The profile fields that `declare`'s keywords give, and what was wrong with the others."""
-    fields, problems = {}, []
-    for keyword, value in values.items():
-        if value is not None:
-            name, reader = _READERS.get(keyword, (CUSTOM + keyword, _setting))
-            try:
-                fields[name] = reader(value)
-            except (ValueError, TypeError, OverflowError) as error:
-                problems.append(f"declare({keyword}=...) is left out: {error}.")
-    for counts, volume in LABEL_FIELDS.items():
-        if volume in fields and (total := sum(fields.get(counts, {}).values())) > fields[volume]:
-            problems.append(
-                f"declare({volume}=...) is left out: it is less than the number of labels declared with it."
-            )
-            fields[volume] = total
-    return fields, problems
+def declared_by(owner: Any) -> dict[str, Any]:
+    """What was declared for a client, or under a context, before recording began."""
+    return _by_owner.get(id(compat.unwrapped(owner)), {})
+
+
+def _keep(owner: Any, fields: Mapping[str, Any]) -> None:
+    if id(owner) not in _by_owner:
+        weakref.finalize(owner, _by_owner.pop, id(owner), None)
+    _by_owner.setdefault(id(owner), {}).update(fields)
+
+
+@dataclass
+class _ThreadDeclarations:
+    """What a thread declares outside any client. It is over at the first message, and so spills into no later run."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    trailing: dict[str, Any] = field(default_factory=dict)
+    """Those declared after the thread's last `record`. They cannot be meant for a client still to come."""
+    over: bool = False
+
+    def add(self, fields: Mapping[str, Any]) -> None:
+        self.fields.update(fields)
+        self.trailing.update(fields)
+
+
+def _declared_in(thread: threading.Thread) -> _ThreadDeclarations:
+    with _lock:
+        if thread not in _by_thread or _by_thread[thread].over:
+            _by_thread[thread] = _ThreadDeclarations()
+        return _by_thread[thread]
+
+
+class EarlyDeclarations:
+    """The declarations outside any client that apply to an object which is being recorded now."""
+
+    def __init__(self) -> None:
+        self._thread = _declared_in(threading.current_thread())
+        self._fields = {**_declared_in(threading.main_thread()).fields, **self._thread.fields}
+        self._thread.trailing.clear()
+        # A `client_fn` that records its client does so for every message, and needs the declarations each time.
+        self._once = compat.handling() is None
+
+    def fields(self) -> dict[str, Any]:
+        self._thread.over |= self._once
+        return {**self._fields, **self._thread.trailing}

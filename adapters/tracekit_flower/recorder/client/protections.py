@@ -21,22 +21,23 @@ def protection_of(module: str | None) -> str | None:
 
 
 def on_stack() -> str | None:
-    """Finds a mod or an optimizer that is running now, however the app has wrapped it."""
+    """The mechanism of a mod or an optimizer that is running now, however the app has wrapped it."""
     return next(filter(None, (protection_of(frame.f_globals.get("__name__")) for frame in compat.frames())), None)
 
 
 def in_app(owners: Iterable[Any]) -> str | None:
-    """Finds Flower's mods on any function of a ClientApp, and its wrapper around a client."""
+    """The mechanism of one of Flower's mods on any function of a ClientApp, or of its wrapper around a client."""
     for part in _parts(owners):
         # An app's own mod may call one of Flower's.
-        for item in filter(callable, (part, *_used_by(part))) if inspect.isfunction(part) else part.__mro__:
+        items = filter(callable, (part, *_used_by(part))) if inspect.isfunction(part) else part.__mro__
+        for item in items:
             if found := compat.protection_of(str(getattr(item, "__module__", ""))):
                 return found
     return None
 
 
 def in_settings(*tables: Mapping[str, Any]) -> str | None:
-    """Finds a setting of differential privacy in configs, or in the content of messages."""
+    """Describes a setting of differential privacy in configs, or in the content of messages."""
     key = next(filter(None, map(dp_setting, tables)), None)
     return None if key is None else f"differential privacy, to judge by its setting {key!r:.100}"
 
@@ -46,18 +47,20 @@ def may_use_opacus(owners: Iterable[Any]) -> bool:
     if "opacus" in sys.modules:
         return True
     pending = [part for part in _parts(owners) if _package(part.__module__) != "flwr"]
-    packages, seen = {_package(part.__module__) for part in pending}, set[int]()
+    packages = {_package(part.__module__) for part in pending}
+    seen: set[int] = set()
     while pending and len(seen) < _MAX_REACH:
         item = pending.pop()
         module = item.__name__ if inspect.ismodule(item) else item.__module__
         if id(item) in seen or not (_package(module) in packages or _is_local(module)):
             continue
         seen.add(id(item))
-        if inspect.isfunction(item) and "opacus" in map(_package, _names_in(item.__code__)):
+        if not inspect.isfunction(item):
+            members = [*vars(item).values(), *getattr(item, "__bases__", ())]
+        elif "opacus" in map(_package, _names_in(item.__code__)):
             return True
-        members = (
-            _used_by(item) if inspect.isfunction(item) else [*vars(item).values(), *getattr(item, "__bases__", ())]
-        )
+        else:
+            members = _used_by(item)
         pending += [one for one in members if inspect.isfunction(one) or inspect.isclass(one) or inspect.ismodule(one)]
     return False
 

@@ -7,8 +7,8 @@ from flwr.clientapp import ClientApp
 from flwr.common import FitIns, ndarrays_to_parameters
 
 from tests.flower.recorder.client.nodes import Node, answer, instruction, legacy_instruction, node_of
+from tests.flower.recorder.client.test_attach import LEGACY, Trainer
 from tests.flower.recorder.client.test_privacy import COUNTS, level, tell
-from tests.flower.recorder.client.test_wrappers import LEGACY, Trainer
 from tracekit_flower.recorder.client import record_client
 from tracekit_flower.recorder.dp_settings import dp_setting
 

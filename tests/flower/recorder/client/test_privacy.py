@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.flower.recorder.client.nodes import Node, answer, app_of, instruction, legacy_instruction, node_of
-from tracekit_flower.recorder.client import Options, declare, noise, record_client
+from tracekit_flower.recorder.client import ClientOptions, declare, privacy, record_client
 from tracekit_flower.recorder.client.privacy import add_noise, suppress
 
 try:
@@ -39,7 +39,7 @@ def level(profile):
 
 @pytest.fixture
 def seeded(monkeypatch):
-    monkeypatch.setattr(noise, "randbelow", random.Random(0).randrange)
+    monkeypatch.setattr(privacy, "randbelow", random.Random(0).randrange)
 
 
 @pytest.mark.parametrize(("labels", "extra"), [("none", {}), ("distinct", {"distinct_labels": 4})])
@@ -88,7 +88,7 @@ def test_noise_is_discrete_laplace_of_scale_two_over_epsilon(epsilon, seeded):
 def test_noise_does_not_follow_the_apps_seed():
     def draws():
         random.seed(0)
-        return [noise.discrete_laplace(Fraction(100)) for _ in range(20)]
+        return [privacy.discrete_laplace(Fraction(100)) for _ in range(20)]
 
     state = random.getstate()
     assert draws() != draws()
@@ -218,7 +218,7 @@ def test_the_node_can_keep_the_update_norm_back():
 )
 def test_wrong_options_are_refused_at_once(options, cause):
     with pytest.raises(ValueError, match=cause):
-        Options(**options)
+        ClientOptions(**options)
 
 
 def own_mod(message, context, call_next):

@@ -1,7 +1,4 @@
-"""Inferring a client's values from its PyTorch loop. Nothing here imports torch."""
+"""Inferring a client's values from its PyTorch loop. Nothing here imports torch.
 
-from tracekit_flower.recorder.client.pytorch.hooks import watching
-from tracekit_flower.recorder.client.pytorch.inference import infer
-from tracekit_flower.recorder.client.pytorch.loops import Loop
-
-__all__ = ["Loop", "infer", "watching"]
+`hooks` tells a `loop` what the app does, `inference` turns that into values, and `labels` decides what may be counted.
+"""

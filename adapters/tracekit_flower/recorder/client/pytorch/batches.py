@@ -1,4 +1,4 @@
-"""Finding the size of a batch, and the parts of it that have one value a sample."""
+"""Reading a batch: its size, its parts, and its columns, which are the parts with one value a sample."""
 
 import math
 from array import array
@@ -9,33 +9,27 @@ from typing import Any
 
 import numpy as np
 
-_DEPTH = 2
 
-
-def parts_of(batch: Any, prefix: str = "", depth: int = _DEPTH) -> dict[str, Any]:
+def parts_of(batch: Any, prefix: str = "") -> dict[str, Any]:
     """The batch's arrays and lists of scalars, by key or position. Nested ones are named like "1.label"."""
     pairs: Any
     if isinstance(batch, (list, tuple)):
         pairs = zip(batch._fields, batch, strict=True) if hasattr(batch, "_fields") else enumerate(batch)
     elif isinstance(batch, Mapping):
         pairs = batch.items()
+    elif _is_array(batch):
+        return {"0": batch}
     else:
         # Graph libraries and hand-made batch classes hold their targets in an attribute.
-        return (
-            {"0": batch}
-            if _is_array(batch)
-            else {
-                name: getattr(batch, name) for name in ("y", "label", "labels") if _is_array(getattr(batch, name, None))
-            }
-        )
+        return {key: getattr(batch, key) for key in ("y", "label", "labels") if _is_array(getattr(batch, key, None))}
     parts = {}
     for key, value in pairs:
         if _is_array(value) or _is_scalars(value):
             parts[f"{prefix}{key}"] = value
         elif isinstance(value, int | float):
             parts[f"{prefix}{key}"] = np.array(value)
-        elif depth > 1 and isinstance(value, Mapping):
-            parts.update(parts_of(value, f"{prefix}{key}.", depth - 1))
+        elif not prefix and isinstance(value, Mapping):
+            parts.update(parts_of(value, f"{prefix}{key}."))
     return parts
 
 
@@ -67,7 +61,7 @@ def size_of(parts: Mapping[str, Any], most: int | None) -> int | None:
 
 
 def columns_of(parts: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """Copies, since the app may change a batch in place."""
+    """The parts that have one value a sample. They are copies, since the app may change a batch in place."""
     shapes = ((size,), (size, 1), ()) if size == 1 else ((size,), (size, 1))
     return {key: copy_of(part) for key, part in parts.items() if _shape(part) in shapes}
 
@@ -84,11 +78,28 @@ def copy_of(part: Any) -> Any:
     return part.tolist() if part.is_cpu else part.detach().clone()
 
 
+def classes_in(target: Any, width: int | None, most: int) -> tuple[Any, int | None] | None:
+    """The class of each sample in a loss's target, and the number of classes. More than `most` are tokens or pixels."""
+    shape = target.shape
+    if len(shape) > 2 or (shape and shape[0] > most):
+        return None
+    if len(shape) == 1 and target.is_cpu:
+        return target.tolist(), width
+    if len(shape) < 2 or shape[1] == 1:
+        return copy_of(target), width
+    # Rows hold one class each only if they are one-hot or probabilities.
+    rows = target.detach() if target.is_floating_point() else target.float()
+    if bool((rows.sum(1) - 1).abs().max() < 0.02):
+        return copy_of(rows.argmax(1)), shape[1]
+    return None
+
+
 def one_hot_widths(parts: Mapping[str, Any], size: int) -> set[int]:
     """The widths of the parts that have a one-hot row a sample."""
     widths = set()
     for part in parts.values():
-        if len(shape := _shape(part)) == 2 and shape[0] == size and shape[1] > 1:
+        shape = _shape(part)
+        if len(shape) == 2 and shape[0] == size and shape[1] > 1:
             with suppress(TypeError, RuntimeError):
                 if (part[0] != 0).sum() == 1 and (part.sum(1) == 1).all():
                     widths.add(shape[1])
@@ -115,14 +126,14 @@ def positions_of(indices: Any) -> "array[int] | None":
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class BatchLayout:
     """Where the first batch of a pass had its columns. Going straight there is much cheaper than looking again."""
 
     kind: Any
     places: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def of(cls, batch: Any, columns: Iterable[str]) -> "Layout | None":
+    def of(cls, batch: Any, columns: Iterable[str]) -> "BatchLayout | None":
         if type(batch) not in (list, tuple, dict):
             return None
         keys = {str(key): key for key in (batch if isinstance(batch, dict) else range(len(batch)))}

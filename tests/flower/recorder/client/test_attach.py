@@ -189,17 +189,17 @@ def test_noise_moves_none_of_the_apps_generators():
 @pytest.mark.parametrize(
     "part",
     [
-        "client.calls.assemble",
+        "client.calls.true_profile",
         "client.calls.update_norm",
         "client.calls.watching",
-        "client.memory.take",
-        "client.memory.put",
+        "client.calls.take_memory",
+        "client.calls.put_memory",
         "wire.attach",
     ],
 )
 def test_a_fault_of_the_recorder_does_not_stop_training(part, monkeypatch, caplog):
     monkeypatch.setattr(f"tracekit_flower.recorder.{part}", lambda *_: 1 / 0)
-    monkeypatch.setattr("tracekit_flower.recorder.client.notes._faults", set())
+    monkeypatch.setattr("tracekit_flower.recorder.client.log._faults", set())
     node = node_of(lambda: None)
     assert [node.send().content["metrics"]["num-examples"] for _ in range(2)] == [1, 1]
     assert caplog.text.count("Training goes on") == 1

@@ -1,4 +1,4 @@
-"""What a node tells its operator."""
+"""The node's log, where the recorder's own faults end up."""
 
 import logging
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ def say(text: str, level: int = logging.INFO) -> None:
 
 
 def report_fault(task: str, error: Exception) -> None:
+    """Log that `task` failed, once a process."""
     if task not in _faults:
         _faults.add(task)
         say(f"Could not {task} ({type(error).__name__}: {error}). Training goes on.", logging.WARNING)
