@@ -17,7 +17,7 @@ from tracekit.format.trace import Trace
 from tracekit.wording import counted
 from tracekit_flower.recorder import bundle
 from tracekit_flower.recorder.attach import unwritten
-from tracekit_flower.recorder.client import Options
+from tracekit_flower.recorder.client import ClientOptions
 from tracekit_flower.recorder.flwr_run import Followed, flwr_run
 from tracekit_flower.recorder.status import OUTPUT_FILE, STATUS_FILE, Status
 
@@ -43,7 +43,7 @@ def record_app(
 ) -> Recording:
     """Run the app in the folder `app` with `flwr run` and its `arguments`, recorded with the two halves' options."""
     try:
-        Options(**client)
+        ClientOptions(**client)
     except ValueError as error:
         raise TracekitError(str(error)) from None
     typed = (output or Path("trace.h5")).expanduser()

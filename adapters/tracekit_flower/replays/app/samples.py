@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tracekit.labels import MAX_LABELS, label_name
 from tracekit.planning.assignments import SamplePool, Share
 from tracekit_flower.recorder.client.pytorch import batches
-from tracekit_flower.recorder.client.pytorch.targets import HINT, USUAL_NAMES, NoLabelsError, named_label_counts
+from tracekit_flower.recorder.client.pytorch.labels import HINT, USUAL_NAMES, NoLabelsError, named_label_counts
 
 _HELD_OUT = 5  # Of the samples that an app offers for both training and evaluation, one in five is for evaluation.
 _MOST_NUMBERED = 100_000
