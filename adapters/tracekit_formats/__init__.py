@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from tracekit.lazy import exports
 
 if TYPE_CHECKING:
+    from tracekit_formats.exporting import export_csv as export_csv
+    from tracekit_formats.exporting import to_frames as to_frames
+    from tracekit_formats.exporting import write_csv as write_csv
     from tracekit_formats.importing import import_trace as import_trace
     from tracekit_formats.python_objects import from_history as from_history
     from tracekit_formats.python_objects import from_partitioner as from_partitioner
     from tracekit_formats.python_objects import from_result as from_result
-    from tracekit_formats.spreadsheets import export_csv as export_csv
-    from tracekit_formats.spreadsheets import to_frames as to_frames
-    from tracekit_formats.spreadsheets import write_csv as write_csv
 
 _MODULES = {
     "export_csv": "spreadsheets",

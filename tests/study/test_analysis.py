@@ -9,9 +9,8 @@ from scipy import stats
 from tracekit import Trace, TracekitError
 from tracekit.schema import Run
 from tracekit.study.analysis import Analysis, choose_metric, outcome, paired_interval, run_rows
-from tracekit.study.arms import Arm
+from tracekit.study.arms import Arm, Variation
 from tracekit.study.conclusions import conclusions
-from tracekit.study.variation import Variation
 
 ACCURACY = "central.accuracy"
 

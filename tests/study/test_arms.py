@@ -1,8 +1,7 @@
 import pytest
 
 from tracekit import TracekitError
-from tracekit.study.arms import THESIS_FACTORS, chosen_arms, factor_arms
-from tracekit.study.variation import parse_variation
+from tracekit.study.arms import THESIS_FACTORS, chosen_arms, factor_arms, parse_variation
 
 FIVE = (*THESIS_FACTORS, "participation")
 ARMS = {arm.name: arm for arm in factor_arms(FIVE, counts=True, model_seed=True)}

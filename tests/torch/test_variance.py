@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tracekit_torch import Setup, build_module, initial_weights, tensors
-from tracekit_torch.workload.gradients import sample_gradients
+from tracekit_torch.workload.modules import sample_gradients
 from tracekit_torch.workload.variance import variances
 
 RANDOM = np.random.default_rng(0)

@@ -35,7 +35,7 @@ def command(
     """
     from tracekit.format import load
     from tracekit.format.documents import json_bytes
-    from tracekit_formats.spreadsheets import export_csv, files_of, table_csv
+    from tracekit_formats.exporting import export_csv, files_of, table_csv
 
     one_file = output is not None and output.suffix.lower() == ".csv"
     kind = (kind or ("csv" if table or one_file else "json")).lower()

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from tracekit.format.documents import to_json as to_json
     from tracekit.format.findings import Finding as Finding
     from tracekit.format.layout import fingerprint as fingerprint
-    from tracekit.format.traces import as_trace as as_trace
-    from tracekit.format.traces import load as load
-    from tracekit.format.traces import move as move
-    from tracekit.format.traces import remove as remove
-    from tracekit.format.traces import save as save
-    from tracekit.format.traces import validate as validate
+    from tracekit.format.storage import as_trace as as_trace
+    from tracekit.format.storage import load as load
+    from tracekit.format.storage import move as move
+    from tracekit.format.storage import remove as remove
+    from tracekit.format.storage import save as save
+    from tracekit.format.storage import validate as validate
     from tracekit.format.writer import Writer as Writer
 
 __all__, __getattr__ = typed_exports(__name__)

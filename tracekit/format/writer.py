@@ -18,8 +18,8 @@ from tracekit.format.columns import take
 from tracekit.format.findings import broken, concerning, quote
 from tracekit.format.layout import pack
 from tracekit.format.rules import checked
+from tracekit.format.storage import journal_of
 from tracekit.format.trace import Trace
-from tracekit.format.traces import journal_of
 from tracekit.schema import Change, Client, Record, Round, Run
 
 # The file is rebuilt each time that the journal has doubled, and whenever that takes under this share of the time.

@@ -19,7 +19,7 @@ from tracekit.schema import Run
 from tracekit.statistics.fleet import Floats
 from tracekit.statistics.metrics import GROUPS, best, higher_is_better, is_accuracy, is_duration, unit_of, units_of
 from tracekit.statistics.rounds import row_rounds
-from tracekit.study.arms import EVERYTHING, REFERENCE, Arm, without
+from tracekit.study.arms import EVERYTHING, REFERENCE, Arm, Variation, without
 from tracekit.study.results import (
     LEAST_PAIRS,
     ArmResult,
@@ -32,7 +32,6 @@ from tracekit.study.results import (
     StudyResults,
     VariedSetting,
 )
-from tracekit.study.variation import Variation
 from tracekit.units import Unit, converted
 
 

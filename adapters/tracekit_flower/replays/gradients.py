@@ -44,7 +44,7 @@ def gradients(
     weights = from_record(cast(ArrayRecord, execute(prepared, "local", on_start=on_start, on_round=on_round).result))
     if not all(np.isfinite(values).all() for values in weights.values()):
         raise TracekitError("Training diverged, so the gradients are not numbers. Try fewer --rounds.")
-    from tracekit_torch.workload.gradients import sample_gradients
+    from tracekit_torch.workload.modules import sample_gradients
 
     picked = np.mean([sum(turn.status == "ok" for turn in plan.turns(round)) for round in range(1, last + 1)])
     return variances(sample_gradients(setup, weights), holdings, max(round(picked), 1), plan.seed)

@@ -12,8 +12,7 @@ from tracekit.planning import FACTORS, available_factors, plan
 from tracekit.planning.factors import SCALARS, Names, choose_factors
 from tracekit.planning.fleet import knows
 from tracekit.seeds import derive_seed
-from tracekit.study.arms import REFERENCE, Arm, chosen_arms, factor_arms
-from tracekit.study.variation import Variation
+from tracekit.study.arms import REFERENCE, Arm, Variation, chosen_arms, factor_arms
 from tracekit_flower.config import parse_overrides
 from tracekit_flower.replays.preparation import Prepared, plan_options, prepare
 from tracekit_flower.replays.settings import Settings

@@ -17,13 +17,10 @@ from tracekit.format import as_trace, fingerprint, load
 from tracekit.format.trace import Curve, Trace
 from tracekit.planning.factors import Names
 from tracekit.planning.limits import check_whole
-from tracekit.study.analysis import Analysis
-from tracekit.study.arms import EVERYTHING, REFERENCE, Arm
+from tracekit.study.analysis import Analysis, choose_metric, curve_rows, outcome, run_rows
+from tracekit.study.arms import EVERYTHING, REFERENCE, Arm, parse_variation
 from tracekit.study.conclusions import conclusions
-from tracekit.study.intervals import LEAST_PAIRS
-from tracekit.study.outcomes import choose_metric, outcome
-from tracekit.study.tables import curve_rows, run_rows
-from tracekit.study.variation import parse_variation
+from tracekit.study.results import LEAST_PAIRS
 from tracekit.wording import counted
 from tracekit_flower.config import parse_overrides
 from tracekit_flower.engines import usable_cores

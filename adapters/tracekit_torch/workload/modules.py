@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -73,3 +73,21 @@ def exclusive_fp32() -> Iterator[None]:
             yield
         finally:
             torch.set_float32_matmul_precision(before)
+
+
+def sample_gradients(setup: Setup, weights: Mapping[str, Array]) -> Callable[[Array], Array]:
+    """A function from training samples' indices to their gradients of the loss at `weights`, one flat row each."""
+    module = build_module(setup, weights)
+    parameters = {name: value.detach() for name, value in module.named_parameters()}
+
+    def loss(at: dict[str, Tensor], sample: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(torch.func.functional_call(module, at, sample[None]), target[None])
+
+    each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
+
+    def gradients(indices: Array) -> Array:
+        with exclusive_fp32():
+            found = each(parameters, *tensors(setup, indices))
+        return torch.cat([value.flatten(1) for value in found.values()], 1).cpu().numpy()
+
+    return gradients

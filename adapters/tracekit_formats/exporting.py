@@ -15,8 +15,8 @@ from tracekit.errors import TracekitError, check_type, public
 from tracekit.files import PathLike, output_path, write_atomically
 from tracekit.format import as_trace
 from tracekit.format.columns import Choice, Column, Ints, Numbers, Table, Text, expect
+from tracekit.format.storage import journal_of
 from tracekit.format.trace import Trace
-from tracekit.format.traces import journal_of
 
 if TYPE_CHECKING:
     import pandas as pd
