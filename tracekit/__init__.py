@@ -16,17 +16,4 @@ if TYPE_CHECKING:
     from tracekit.statistics import summarize as summarize
     from tracekit.synthesis import synth as synth
 
-_MODULES = {
-    "Trace": "format.trace",
-    "TracekitError": "errors",
-    "diff": "comparison",
-    "load": "format",
-    "plan": "planning",
-    "report": "reports",
-    "summarize": "statistics",
-    "save": "format",
-    "synth": "synthesis",
-    "validate": "format",
-}
-__all__ = list(_MODULES)
-__getattr__ = exports(__name__, _MODULES)
+__all__, __getattr__ = exports(__name__)

@@ -2,34 +2,25 @@
 
 import ast
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 
-def typed_exports(package: str) -> tuple[list[str], Callable[[str], Any]]:
-    """`__all__` and `__getattr__` for the names that a package imports from its modules under `if TYPE_CHECKING:`.
+def exports(package: str) -> tuple[list[str], Callable[[str], Any]]:
+    """`__all__` and `__getattr__` for the names that a package imports under `if TYPE_CHECKING:` as themselves.
 
     They are read from the package's source, so that one list serves both type checkers and the running program.
     """
     module: Any = sys.modules[package]
     source = ast.parse(module.__spec__.loader.get_data(module.__file__))
     block = next(node for node in source.body if isinstance(node, ast.If))
-    modules = {
-        alias.name: node.module.removeprefix(f"{package}.")
-        for node in block.body
-        if isinstance(node, ast.ImportFrom) and node.module
-        for alias in node.names
-    }
-    return list(modules), exports(package, modules)
-
-
-def exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module-level `__getattr__` that finds each name in the submodule that `modules` gives for it."""
+    imports = [node for node in block.body if isinstance(node, ast.ImportFrom)]
+    homes = {alias.name: str(node.module) for node in imports for alias in node.names if alias.asname}
 
     def find(name: str) -> Any:
-        if name not in modules:
+        if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{modules[name]}"), name)
+        return getattr(import_module(homes[name]), name)
 
-    return find
+    return list(homes), find

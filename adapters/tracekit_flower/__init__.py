@@ -16,17 +16,6 @@ if TYPE_CHECKING:
     from tracekit_flower.replays.run import replay as replay
     from tracekit_flower.studies import study as study
 
-_MODULES = {
-    "TracePartitioner": "replays.app.partitioner",
-    "assignment": "replays.app.assignment",
-    "declare": "recorder.client",
-    "deploy": "replays.run",
-    "gradients": "replays.gradients",
-    "study": "studies",
-    "record": "recorder.attach",
-    "record_metrics": "recorder.server.recorder",
-    "replay": "replays.run",
-}
-__getattr__ = support.missing_names_explained()(exports(__name__, _MODULES))
+__getattr__ = support.missing_names_explained()(exports(__name__)[1])
 
 support.check_version()

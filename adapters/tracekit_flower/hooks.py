@@ -6,7 +6,7 @@ subscribes, and is left as it was found when the last one leaves.
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, Literal
@@ -115,9 +115,13 @@ def _patches() -> Iterator[None]:
         steps = {name: partial(_step, name) for name in _STEPS}
         stack.enter_context(intercepted(Strategy, {**steps, "start": partial(_own_loop, Strategy, "start")}))
         stack.enter_context(intercepted(Server, {"fit": partial(_own_loop, Server, "fit")}))
-        stack.enter_context(intercepted(LegacyStrategy, {name: partial(_step, name) for name in _LEGACY_STEPS}))
+        stack.enter_context(_legacy_steps(LegacyStrategy))
         stack.enter_context(intercepted(History, {name: partial(_history, name) for name in _HISTORY}))
         yield
+
+
+def _legacy_steps(base: type) -> AbstractContextManager[None]:
+    return intercepted(base, {name: partial(_step, name) for name in _LEGACY_STEPS})
 
 
 _PATCHES = Shared(_patches)
@@ -162,7 +166,11 @@ def _run_loop(
         named = [given.pop(name) for name in names]
         return method_of(loop.owner)(*named, *arguments[len(names) :], **given)
 
-    return _tell(loop, call)
+    with ExitStack() as stack:
+        if loop.strategy is not None and not isinstance(loop.strategy, Strategy | LegacyStrategy):
+            # A legacy loop runs any object that has a strategy's methods.
+            stack.enter_context(_legacy_steps(type(loop.strategy)))
+        return _tell(loop, call)
 
 
 def _step(name: str, strategy: Any, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

@@ -17,14 +17,4 @@ if TYPE_CHECKING:
     from tracekit_formats.python_objects import from_partitioner as from_partitioner
     from tracekit_formats.python_objects import from_result as from_result
 
-_MODULES = {
-    "export_csv": "spreadsheets",
-    "from_history": "python_objects",
-    "from_partitioner": "python_objects",
-    "from_result": "python_objects",
-    "import_trace": "importing",
-    "to_frames": "spreadsheets",
-    "write_csv": "spreadsheets",
-}
-__all__ = list(_MODULES)
-__getattr__ = exports(__name__, _MODULES)
+__all__, __getattr__ = exports(__name__)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tracekit.lazy import typed_exports
+from tracekit.lazy import exports
 
 if TYPE_CHECKING:
     from tracekit_torch.workload.data import load_data as load_data
@@ -21,4 +21,4 @@ if TYPE_CHECKING:
     from tracekit_torch.workload.training import evaluate as evaluate
     from tracekit_torch.workload.training import train as train
 
-__all__, __getattr__ = typed_exports(__name__)
+__all__, __getattr__ = exports(__name__)

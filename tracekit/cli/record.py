@@ -1,18 +1,15 @@
 """`tracekit record`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tracekit.cli.console import Force, plain
+from tracekit.cli.options import option
 
 SETTINGS = {"context_settings": {"allow_extra_args": True, "ignore_unknown_options": True}}
 _FLOWER, _PRIVACY, _TRACE = "Passed on to flwr run", "What clients send", "What the trace says about the run"
-
-
-def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
 def command(
@@ -20,38 +17,38 @@ def command(
     app: Annotated[Path, typer.Argument(metavar="[APP_DIR] [SUPERLINK]", show_default=False)] = Path(),
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The trace. Default: trace.h5.")] = None,
     run_config: Annotated[
-        list[str] | None, _option(_FLOWER, "Override the app's run config.", "--run-config", "-c", metavar="K=V")
+        list[str] | None, option(_FLOWER, "Override the app's run config.", "--run-config", "-c", metavar="K=V")
     ] = None,
     federation_config: Annotated[
-        list[str] | None, _option(_FLOWER, 'Such as "num-supernodes=10".', "--federation-config", metavar="K=V")
+        list[str] | None, option(_FLOWER, 'Such as "num-supernodes=10".', "--federation-config", metavar="K=V")
     ] = None,
-    federation: Annotated[str | None, _option(_FLOWER, "The federation to run on.")] = None,
+    federation: Annotated[str | None, option(_FLOWER, "The federation to run on.")] = None,
     labels: Annotated[
         str | None,
-        _option(
+        option(
             _PRIVACY,
             "exact, noised, distinct or none. Default: exact, but none under SecAgg or differential privacy.",
             "--labels",
             metavar="LEVEL",
         ),
     ] = None,
-    min_count: Annotated[int | None, _option(_PRIVACY, "Leave out label counts below this.")] = None,
-    epsilon: Annotated[float | None, _option(_PRIVACY, "The privacy parameter of noised counts.")] = None,
+    min_count: Annotated[int | None, option(_PRIVACY, "Leave out label counts below this.")] = None,
+    epsilon: Annotated[float | None, option(_PRIVACY, "The privacy parameter of noised counts.")] = None,
     label_list: Annotated[
-        str | None, _option(_PRIVACY, "Every possible label, for noised counts.", "--label-list", metavar="A,B,...")
+        str | None, option(_PRIVACY, "Every possible label, for noised counts.", "--label-list", metavar="A,B,...")
     ] = None,
-    label_key: Annotated[str | None, _option(_PRIVACY, "The key or position of the labels in a batch.")] = None,
+    label_key: Annotated[str | None, option(_PRIVACY, "The key or position of the labels in a batch.")] = None,
     update_norms: Annotated[
         bool | None,
-        _option(_PRIVACY, "Each update's norm. Default: yes, but not under SecAgg or differential privacy."),
+        option(_PRIVACY, "Each update's norm. Default: yes, but not under SecAgg or differential privacy."),
     ] = None,
-    roll_call: Annotated[bool, _option(_PRIVACY, "Ask the nodes for their ids before round 1. Default: yes.")] = True,
+    roll_call: Annotated[bool, option(_PRIVACY, "Ask the nodes for their ids before round 1. Default: yes.")] = True,
     keep_config: Annotated[
         list[str] | None,
-        _option(_TRACE, "Run config keys whose text is kept. Other text is not.", "--keep-config", metavar="KEY,..."),
+        option(_TRACE, "Run config keys whose text is kept. Other text is not.", "--keep-config", metavar="KEY,..."),
     ] = None,
-    dataset: Annotated[str | None, _option(_TRACE, "The data set's name, such as cifar10.")] = None,
-    workload: Annotated[str | None, _option(_TRACE, "The model's name. Default: the app's.")] = None,
+    dataset: Annotated[str | None, option(_TRACE, "The data set's name, such as cifar10.")] = None,
+    workload: Annotated[str | None, option(_TRACE, "The model's name. Default: the app's.")] = None,
     force: Force = False,
 ) -> None:
     """Run a Flower app through `flwr run`, recorded, with no edit to it.

@@ -22,23 +22,23 @@ if TYPE_CHECKING:
 _OWN = ("traces", "output", "vary", "as_json")
 
 
-def _option(help: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
-
-
 def command(
     traces: Annotated[list[Path], typer.Argument(help="One trace, or several runs of one set-up.")],
     output: Annotated[
-        Path | None, _option("The study's folder; name it again to resume. Default: study.", "-o", "--output")
+        Path | None, o.option(None, "The study's folder; name it again to resume. Default: study.", "-o", "--output")
     ] = None,
-    seeds: Annotated[int | None, _option("Runs of each arm for each trace. Default: five in all.")] = None,
-    metric: Annotated[str | None, _option("The curve to go by. Default: accuracy, central if there is one.")] = None,
+    seeds: Annotated[int | None, o.option(None, "Runs of each arm for each trace. Default: five in all.")] = None,
+    metric: Annotated[
+        str | None, o.option(None, "The curve to go by. Default: accuracy, central if there is one.")
+    ] = None,
     vary: Annotated[
         list[str] | None,
-        _option("Compare settings instead, as in strategy=fedavg,fedprox:mu=0.01.", "--vary", metavar="KEY=A,B,..."),
+        o.option(
+            None, "Compare settings instead, as in strategy=fedavg,fedprox:mu=0.01.", "--vary", metavar="KEY=A,B,..."
+        ),
     ] = None,
     arms: Annotated[
-        list[str] | None, _option("Run only these, such as blind,algorithm-1,without-labels.", metavar="ARM,...")
+        list[str] | None, o.option(None, "Run only these, such as blind,algorithm-1,without-labels.", metavar="ARM,...")
     ] = None,
     only: o.Only = None,
     exclude: o.Except = None,

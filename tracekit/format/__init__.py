@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tracekit.lazy import typed_exports
+from tracekit.lazy import exports
 
 if TYPE_CHECKING:
     from tracekit.format.documents import from_document as from_document
@@ -18,4 +18,4 @@ if TYPE_CHECKING:
     from tracekit.format.storage import validate as validate
     from tracekit.format.writer import Writer as Writer
 
-__all__, __getattr__ = typed_exports(__name__)
+__all__, __getattr__ = exports(__name__)

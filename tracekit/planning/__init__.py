@@ -12,12 +12,4 @@ if TYPE_CHECKING:
     from tracekit.planning.plans import Plan as Plan
 
 # Workers import `assignments` alone, and should not pay for SciPy and h5py.
-_MODULES = {
-    "FACTORS": "factors",
-    "Plan": "plans",
-    "available_factors": "planner",
-    "default_seed": "planner",
-    "plan": "planner",
-}
-__all__ = list(_MODULES)
-__getattr__ = exports(__name__, _MODULES)
+__all__, __getattr__ = exports(__name__)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from tracekit_flower.engines.workers import warm_up as warm_up
 
-__getattr__ = exports(__name__, {"warm_up": "workers"})
+__getattr__ = exports(__name__)[1]
 
 T = TypeVar("T")
 _MODULES = {"local": "local", "flower": "ray", "superlink": "superlink", "grpc": "grpc"}

@@ -3,7 +3,7 @@
 import ast
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -70,7 +70,7 @@ def build(app: Path, target: Path, client: Mapping[str, Any], server: Mapping[st
 
     copy_folder(app, target, is_copied, link=lambda path: None if path == target.parent else path)
     package, components = target / PACKAGE, settings["components"]
-    vendor(package)
+    vendor(["tracekit_flower.recorder.client"], package)
     for name, source, options in (("clientapp", _CLIENT, client), ("serverapp", _SERVER, server)):
         module, attribute = components[name].split(":")
         code = source.format(module=module, attribute=attribute, options=dict(options))
@@ -103,9 +103,9 @@ def _replace(path: Path, content: bytes) -> None:
     path.write_bytes(content)
 
 
-def vendor(package: Path) -> None:
-    """Copy the recorder's client half, and only those of our modules that it imports, into `package`."""
-    pending, copied = ["tracekit_flower.recorder.client"], set()
+def vendor(modules: Sequence[str], package: Path) -> None:
+    """Copy `modules`, and those of ours that they import, into `package`, where they import each other."""
+    pending, copied = list(modules), set()
     while pending:
         name = pending.pop()
         spec = find_spec(name)

@@ -9,7 +9,7 @@ from tracekit.errors import check_keywords, check_type
 from tracekit.files import PathLike
 from tracekit.format.trace import Trace
 from tracekit.planning.factors import SCALARS, Scalar
-from tracekit_flower.config import Overrides
+from tracekit_flower.config import Overrides, files_named
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,5 @@ class Settings:
 
     def files_read(self, trace: Trace | PathLike) -> list[PathLike]:
         """The files that a replay of `trace` is told to read."""
-        configs = [config for config in (self.run_config, self.node_config) if not isinstance(config, Mapping | None)]
-        texts = [text for config in configs for text in ([config] if isinstance(config, str) else config)]
         files = [file for file in (trace, self.timing_from, self.data) if not isinstance(file, Trace | None)]
-        return [*files, *(text for text in texts if text.endswith(".toml") and "=" not in text)]
+        return [*files, *files_named(self.run_config), *files_named(self.node_config)]

@@ -24,7 +24,7 @@ def test_an_app_whose_package_has_a_hyphen_can_be_loaded_from_its_bundle(tmp_pat
 
 
 def test_nodes_are_sent_nothing_of_the_server_half_the_format_or_replays(tmp_path):
-    bundle.vendor(tmp_path / "package")
+    bundle.vendor(["tracekit_flower.recorder.client"], tmp_path / "package")
 
     names = {path.stem for path in (tmp_path / "package").rglob("*")}
 

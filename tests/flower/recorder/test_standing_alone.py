@@ -62,11 +62,9 @@ sys.modules.update(dict.fromkeys(["pydantic", *(name for name in sys.modules if 
 
 
 @pytest.fixture
-def copy(tmp_path, monkeypatch):
-    """Both halves, as a bundle would hold them. `vendor` itself starts from the client half alone."""
-    imported_by = bundle._imported_by
-    monkeypatch.setattr(bundle, "_imported_by", lambda source: [*imported_by(source), Recorder.__module__])
-    bundle.vendor(tmp_path / "vendored")
+def copy(tmp_path):
+    """Both halves, as a bundle would hold them."""
+    bundle.vendor(["tracekit_flower.recorder.client", Recorder.__module__], tmp_path / "vendored")
     return tmp_path / "vendored"
 
 

@@ -130,7 +130,7 @@ class RecordedCall:
             protection = self._protection()
             policy = privacy.resolve(self.layers, self.context.node_config, protection is not None)
             inferred = self._inferred(policy.label_key, weight)
-            report.update(seconds=self.seconds, failed=failed, private=not policy.update_norms)
+            report.update(seconds=self.seconds, failed=failed)
             if protection is not None:
                 report["protected"] = True
             if not failed:

@@ -53,7 +53,7 @@ def test_each_kind_of_client_reports_once_and_replies_as_before(kind):
     reply = node.send(legacy_instruction("train"))
     report = report_in(reply)
     assert (report["id"], report["update_norm"], report["profile"]["label_counts"]) == ("3", 2.0, {"0": 2, "1": 1})
-    assert report["seconds"] > 0 and not report["failed"] and not report["private"]
+    assert report["seconds"] > 0 and not report["failed"] and "update_norm" in report
     status = reply.content["fitres.status"]
     status["message"], in_status = split_status(status["message"])
     assert [reply.content.pop(REPORT_KEY, None), in_status].count(None) == 1
@@ -238,7 +238,7 @@ def test_a_report_attached_inside_a_recorded_app_becomes_the_apps_report():
 
 
 def test_a_copy_under_another_name_stands_alone_and_hears_the_installed_declare(tmp_path):
-    vendor(tmp_path / "bundled")
+    vendor(["tracekit_flower.recorder.client"], tmp_path / "bundled")
     script = """
 import sys, bundled.tracekit_flower.recorder.client as bundled
 assert not {"tracekit", "tracekit_flower", "torch", "h5py"} & set(sys.modules)

@@ -63,7 +63,7 @@ def test_a_setting_is_found_in_a_table_and_in_json():
 
 
 def is_withheld(report):
-    return report["private"] and "update_norm" not in report and not any("label" in name for name in report["profile"])
+    return "update_norm" not in report and not any("label" in name for name in report["profile"])
 
 
 @pytest.mark.parametrize("config", ["run_config", "node_config"])

@@ -47,7 +47,7 @@ def test_lightning_evaluation_is_counted(found):
 @pytest.mark.parametrize("case", ["opacus", "opacus fixed batches"])
 def test_opacus_sends_no_labels_and_no_update_norm(found, case):
     report = found[case]
-    assert report["private"] and "update_norm" not in report
+    assert "update_norm" not in report
     assert report["profile"]["origins"]["label_counts"] == "withheld" and "label_counts" not in report["profile"]
 
 

@@ -201,7 +201,7 @@ def test_a_mistake_in_the_node_config_sends_no_labels_and_is_logged(config, capl
 
 def test_the_node_can_keep_the_update_norm_back():
     report = node_of(tell, {"tracekit-update-norms": False}, update_norms=True).report()
-    assert report["private"] and "update_norm" not in report and level(report["profile"]) == "exact"
+    assert "update_norm" not in report and level(report["profile"]) == "exact"
 
 
 @pytest.mark.parametrize(
@@ -242,20 +242,20 @@ def clipped():
 def test_under_a_dp_mod_nothing_about_labels_is_sent_even_before_the_mod_has_run(mod):
     node = Node(record_client(train_only(mod)), {"tracekit-labels": "exact", "tracekit-update-norms": True})
     for report in node.report("evaluate"), node.report(clipped()):
-        assert report["private"] and "update_norm" not in report
+        assert "update_norm" not in report
         assert not any("label" in name for name in report["profile"])
 
 
 def test_a_dp_mod_is_noticed_however_deep_it_is_hidden():
     mods = [LOCAL_DP]
-    assert Node(record_client(train_only(lambda *arguments: mods[0](*arguments)))).report()["private"]
+    assert "update_norm" not in Node(record_client(train_only(lambda *arguments: mods[0](*arguments)))).report()
 
 
 def test_under_a_dp_mod_labels_and_norms_are_each_sent_when_asked_for():
     report = Node(record_client(train_only(fixedclipping_mod), labels="exact")).report(clipped())
-    assert report["private"] and report["profile"]["label_counts"] == COUNTS
+    assert "update_norm" not in report and report["profile"]["label_counts"] == COUNTS
     report = Node(record_client(train_only(fixedclipping_mod), update_norms=True)).report(clipped())
-    assert report["update_norm"] == pytest.approx(1.0) and not report["private"] and level(report["profile"]) == "none"
+    assert report["update_norm"] == pytest.approx(1.0) and level(report["profile"]) == "none"
 
 
 class Teller(NumPyClient):

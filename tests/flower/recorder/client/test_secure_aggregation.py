@@ -48,5 +48,5 @@ def test_secure_aggregation_succeeds_and_labels_are_sent_only_when_asked_for(lab
     trained = [report for report in reports if report.keys() != {"id"}]
     assert model == pytest.approx([2, 2], abs=1e-2)
     assert (len(reports), len(trained)) == (24, 6)
-    assert all(report["private"] and "update_norm" not in report for report in trained)
+    assert all("update_norm" not in report for report in trained)
     assert [report["profile"].get("label_counts") for report in trained] == [counts] * 6

@@ -1,3 +1,5 @@
+from textwrap import dedent
+
 import pytest
 import torch
 
@@ -225,3 +227,24 @@ def test_a_strategy_that_needs_a_value_names_it(tmp_path):
 
     with pytest.raises(TracekitError, match="as in --strategy qfedavg:client_learning_rate=VALUE"):
         replay_app(tmp_path, strategy="qfedavg")
+
+
+def test_a_legacy_strategy_that_inherits_from_nothing_gets_the_plans_clients(tmp_path):
+    server = edited(LEGACY_SERVER, "strategy=strategy,", "strategy=Passing(strategy),") + dedent("""
+        class Passing:
+            def __init__(self, inner):
+                self.inner = inner
+
+        def passed_on(name):
+            method = vars(FedAvg)[name]
+            return lambda self, *arguments, **keywords: method(self.inner, *arguments, **keywords)
+
+        for name in Strategy.__abstractmethods__:
+            setattr(Passing, name, passed_on(name))
+    """)
+    build(tmp_path / "app", client=LEGACY_CLIENT, server=edited(server, "import FedAvg", "import FedAvg, Strategy"))
+    trace = fleet(["1"], ["0", "2"], clients=CLIENTS)
+
+    result, _ = replay_app(tmp_path, trace)
+
+    assert participants(result) == participants(trace)
