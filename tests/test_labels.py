@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tracekit.labels import count_labels
-from tracekit_flower.replays.app.samples import make_stock
+from tracekit_flower.replays.app.samples import make_sample_set
 from tracekit_formats import import_trace
 from tracekit_torch import Setup, load_data
 
@@ -24,8 +24,8 @@ def test_a_client_an_app_and_a_data_set_name_a_label_alike(labels, names, tmp_pa
     np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
 
     assert sorted(count_labels(y)) == names
-    assert list(make_stock(8, y).labels) == names
-    assert list(make_stock(8, y.astype(object)).labels) == names
+    assert list(make_sample_set(8, y).labels) == names
+    assert list(make_sample_set(8, y.astype(object)).labels) == names
     assert list(load_data(Setup(str(tmp_path / "data.npz"), "mlp")).classes) == names
 
 

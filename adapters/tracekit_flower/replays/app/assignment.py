@@ -1,4 +1,7 @@
-"""`assignment`: the one line that connects an app to a replay when it has no PyTorch DataLoader."""
+"""`assignment`: the one line that connects an app to a replay when it has no PyTorch DataLoader.
+
+Apps import this on their nodes, so it must stay light.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,45 +29,6 @@ class Work:
     """The positions in `labels` of the samples to train on."""
     eval_indices: Indices | slice
     """The positions in `eval_labels` of the samples to evaluate on."""
-
-
-class Director(Protocol):
-    """Whoever is running the app: a replay, or the rehearsal before it."""
-
-    def values(self) -> Mapping[str, Any]:
-        """The values that replace the app's own, by their fields in a profile."""
-
-    def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
-        """Choose among samples with these labels. `explicit` is false when a partitioner asks, and not the app."""
-
-
-_directors: list[Director] = []
-
-
-@contextmanager
-def directed_by(director: Director) -> Iterator[None]:
-    _directors.append(director)
-    try:
-        yield
-    finally:
-        _directors.pop()
-
-
-def current_director() -> Director | None:
-    return _directors[-1] if _directors else None
-
-
-def directed_values() -> Mapping[str, Any]:
-    """The values that a replay sets in this call, by field. There are none outside a replay."""
-    director = current_director()
-    return director.values() if director else {}
-
-
-def _value(scalar: Scalar, given: int | None, config: Mapping[str, Any]) -> int | None:
-    """The replay's value, else the one that the app has `given`, else the one in its run config."""
-    value = directed_values().get(scalar.field, given)
-    # The app asks for the value, so a key that is the only one of its kind holds it, in whatever table.
-    return keys_of(scalar).settled(config, proven=config).value(config) if value is None else value
 
 
 @public
@@ -98,10 +62,50 @@ def assignment(
     if not hasattr(context, "run_config"):
         raise TracekitError(f"assignment() takes the Context that Flower gave the ClientApp, not {context!r:.80}.")
     given: dict[Phase, Any] = {"train": labels, "evaluate": eval_labels}
-    offers = {role: values for role, values in given.items() if values is not None}
-    picked: dict[Phase, Indices | slice] = {role: np.arange(len(values)) for role, values in offers.items()}
-    if director := current_director():
-        picked.update(director.pick(offers, explicit=True))
+    offers = {phase: values for phase, values in given.items() if values is not None}
+    picked: dict[Phase, Indices | slice] = {phase: np.arange(len(values)) for phase, values in offers.items()}
+    if runner := current_runner():
+        picked.update(runner.pick(offers, explicit=True))
     batch_size = _value(BATCH_SIZE, batch_size, context.run_config)
     epochs = _value(EPOCHS, epochs, context.run_config)
     return Work(batch_size, epochs, picked.get("train", slice(None)), picked.get("evaluate", slice(None)))
+
+
+def _value(scalar: Scalar, given: int | None, config: Mapping[str, Any]) -> int | None:
+    """The replay's value, else the one that the app has `given`, else the one in its run config."""
+    value = planned_values().get(scalar.field, given)
+    # The app asks for the value, so a key that is the only one of its kind holds it, in whatever table.
+    return keys_of(scalar).settled(config, proven=config).value(config) if value is None else value
+
+
+class AppRunner(Protocol):
+    """Whoever is running the app: a replay, or the rehearsal before it."""
+
+    def values(self) -> Mapping[str, Any]:
+        """The values that replace the app's own, by their fields in a profile."""
+
+    def pick(self, offers: dict[Phase, Any], explicit: bool) -> dict[Phase, Indices]:
+        """Choose among samples with these labels. `explicit` is false when a partitioner asks, and not the app."""
+
+
+_runners: list[AppRunner] = []
+
+
+@contextmanager
+def run_by(runner: AppRunner) -> Iterator[None]:
+    """Inside the block, `assignment` and `TracePartitioner` get their answers from `runner`."""
+    _runners.append(runner)
+    try:
+        yield
+    finally:
+        _runners.pop()
+
+
+def current_runner() -> AppRunner | None:
+    return _runners[-1] if _runners else None
+
+
+def planned_values() -> Mapping[str, Any]:
+    """The values that a replay sets in this call, by field. There are none outside a replay."""
+    runner = current_runner()
+    return runner.values() if runner else {}

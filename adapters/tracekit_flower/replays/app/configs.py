@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,24 +17,14 @@ from tracekit.planning.factors import BATCH_SIZE, SCALARS, Scalar
 from tracekit_flower.config import Config, NodeConfigs, parse_overrides, partition_ids, read_node_configs
 from tracekit_flower.project import Component, Project
 from tracekit_flower.recorder.server.messages import phase_of
-from tracekit_flower.replays.app.keys import PARTITIONS, PROXIMAL_MU, ROUNDS, WEIGHT, Keys, keys_of
+from tracekit_flower.replays.app.keys import PARTITIONS, PROXIMAL_MU, ROUNDS, Keys, keys_of
 from tracekit_flower.replays.settings import Settings
-
-
-def has_model(message: Message) -> bool:
-    return message.has_content() and any(len(record) for record in message.content.array_records.values())
-
-
-def correct_weight(reply: Message, resized: Mapping[int, int]) -> None:
-    """An app that counted its samples before its loader was steered would weigh every client alike."""
-    for record in reply.content.metric_records.values() if reply.has_content() else ():
-        for key in WEIGHT.among(record):
-            if isinstance(weight := record[key], int) and weight not in resized.values():
-                record[key] = resized.get(weight, weight)
 
 
 @dataclass(frozen=True)
 class Configs:
+    """An app's configs for one fleet, and the keys in them that a replay sets."""
+
     defaults: Config
     overrides: Config
     nodes: NodeConfigs
@@ -48,7 +39,7 @@ class Configs:
     rounds: int | None = None
 
     def run_config(self, alone: bool = False) -> Config:
-        """`alone` is for a client that is to load all the data, as the only one of its fleet."""
+        """The app's run config. `alone` is for a client that is to load all the data, as a fleet of one."""
         config = dict(self.defaults)
         self.fleet_keys.set(config, 1 if alone else len(self.ids))
         config |= self.overrides
@@ -64,16 +55,25 @@ class Configs:
         return {key: value for key, value in config.items() if key not in replaced}
 
     def additions(self, client: int) -> Config:
+        """What the user adds to the client's node config."""
         return self.nodes.of(self.ids[client], self.partitions[client])
 
+    def data_key(self, client: int) -> str:
+        """The same for all clients that load the same data, which are those with the same `additions`."""
+        return json.dumps(self.additions(client), sort_keys=True)
+
     def context(self, given: Context, client: int, alone: bool) -> Context:
-        """A copy of `given` with the same state, since Flower's runtime forbids changing a run config."""
+        """A copy of `given` with the client's configs. Flower's runtime forbids changing the original's."""
         context = copy.copy(given)
         partition, count = (0, 1) if alone else (self.partitions[client], len(self.ids))
         context.node_config = {"partition-id": partition, "num-partitions": count} | self.additions(client)
         context.node_config["tracekit-id"] = self.ids[client]
         context.run_config = self.run_config(alone)
         return context
+
+    def keeping(self, scalar: Scalar) -> "Configs":
+        """These configs, but with `scalar` left to the app."""
+        return replace(self, kept=(*self.kept, scalar))
 
     def replaced(self) -> dict[Scalar, Keys]:
         """The scalar factors whose values a replay replaces, with their keys."""
@@ -137,7 +137,10 @@ def _proven(trace: Trace, values: Collection[int]) -> list[str]:
 
 
 def _round_keys(project: Project, config: Config, trace: Trace) -> Keys:
-    """Boosting has rounds too. A plain `num-rounds` is not the server's if the code or the trace speaks against it."""
+    """The keys of the number of rounds.
+
+    Boosting has rounds too, so a plain `num-rounds` is not the server's if the code or the trace speaks against it.
+    """
     numbers = trace.round_table.numbers("round").values
     last = [int(numbers.max())] if trace.run.finished and len(numbers) else []
     proven, wrong = _proven(trace, last), []
@@ -173,8 +176,7 @@ def _set_everywhere(keys: Keys, value: float, message: Message, context: Context
 
 def tell_proximal_mu(mu: float, message: Message, context: Context, reads: bool) -> None:
     """Set μ wherever the app may look for it. If it `reads` μ from the message, then some value must be there."""
-    records = message.content.config_records
     _set_everywhere(PROXIMAL_MU, mu, message, context)
-    for name, record in records.items() if reads else ():
-        if name == "fitins.config" or "server-round" in record:
+    for name, record in message.content.config_records.items():
+        if reads and (name == "fitins.config" or "server-round" in record):
             record.update({"proximal-mu": mu, "proximal_mu": mu})

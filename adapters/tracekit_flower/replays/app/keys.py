@@ -94,9 +94,9 @@ class Keys:
         else:
             found = [key for key in left if key in proven]
             found = found if len(found) == 1 else []
-        alike = (
-            [key for key in config if re.search(self.noun, _squeezed(key)) or key in left] if found else list(likely)
-        )
+        alike = list(likely)
+        if found:
+            alike = [key for key in config if key in left or re.search(self.noun, _squeezed(key))]
         others = {key: config[key] for key in (*alike, *wrong) if key not in found}
         return replace(self, chosen={key: config[key] for key in found}, others=others)
 
@@ -113,8 +113,9 @@ class Keys:
             config[key] = str(new) if isinstance(config[key], str) else new  # Legacy apps send numbers as text.
 
     def _may_hold(self, key: str, value: Any) -> bool:
-        """A value that a server passes on is known by its key in the run config, or else by its number."""
-        if (number := _number(value)) is None or (key in self.others and _number(self.others[key]) == number):
+        """Whether `value` can be the setting's. One that a server passes on is known by its key, or its number."""
+        number = _number(value)
+        if number is None or (key in self.others and _number(self.others[key]) == number):
             return False
         if not self.chosen or self._fit(key) >= _Fit.CLEAR:
             return True
@@ -128,13 +129,15 @@ class Keys:
             return _Fit.NONE
         name, words = _squeezed(name), re.findall("[a-z]+", tables)
         known = all(re.fullmatch(f"{self.home}|{self.neutral}|{_ANY_SETTING}", word) for word in words)
-        at_home = known and any(re.fullmatch(self.home, word) for word in words)
+        at_home = any(re.fullmatch(self.home, word) for word in words)
         if re.fullmatch(self.clear, name):
             return _Fit.CLEAR if known else _Fit.LIKELY
         if re.fullmatch(self.plain, name):
-            return _Fit.CLEAR if at_home else _Fit.PLAIN if known else _Fit.DOUBTFUL
-        if re.fullmatch(self.vague, name):
-            return _Fit.PLAIN if at_home else _Fit.DOUBTFUL if known else _Fit.NONE
+            if not known:
+                return _Fit.DOUBTFUL
+            return _Fit.CLEAR if at_home else _Fit.PLAIN
+        if known and re.fullmatch(self.vague, name):
+            return _Fit.PLAIN if at_home else _Fit.DOUBTFUL
         return _Fit.NONE
 
 

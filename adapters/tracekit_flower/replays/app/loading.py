@@ -206,8 +206,8 @@ def _start_offline(start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return start(*args, **kwargs)
 
 
-# A destination that an app names in its code wins over the environment. So these are called in the place of the
-# trackers' functions, with the function and its arguments.
+# A destination that an app names in its code wins over the environment. So these replace the trackers' functions.
+# Each is called with the function and its arguments.
 _TRACKERS: dict[str, dict[str, Callable[..., Any]]] = {
     "wandb": {"init": _start_offline, "login": lambda *args, **kwargs: True},
     "neptune": {"init_run": _start_offline},

@@ -14,8 +14,8 @@ from tracekit.planning import Plan, plan
 from tracekit.planning.assignments import Assignment
 from tracekit.schema import Phase
 from tracekit_flower.config import partition_ids
-from tracekit_flower.replays.app.assignment import current_director, directed_values
-from tracekit_flower.replays.app.samples import Dealer, Stock, class_names, make_stock
+from tracekit_flower.replays.app.assignment import current_runner, planned_values
+from tracekit_flower.replays.app.samples import SamplePicker, SampleSet, class_names, make_sample_set
 
 try:
     from flwr_datasets.partitioner import Partitioner
@@ -67,43 +67,44 @@ class TracePartitioner(Partitioner):
         return int(self._options.get("clients") or len(self._trace.ids))
 
     def assignment(self, partition_id: int) -> Assignment:
-        """The client of this partition: its `id`, `batch_size` and `epochs`."""
+        """The client of this partition: its `id`, and its planned values, such as `epochs`."""
         if partition_id not in self._clients:
             raise TracekitError(
                 f"There is no partition {partition_id!r}: the trace has {self.num_partitions:,} clients. "
                 f"Run that many nodes, with partition-id from 0 to {self.num_partitions - 1}."
             )
         own = self._plan.assignment(self._clients[partition_id], self._round)
-        return replace(own, values={**own.values, **directed_values()})
+        return replace(own, values={**own.values, **planned_values()})
 
     def load_partition(self, partition_id: int) -> Any:
         """The samples of one client."""
-        if director := current_director():
-            indices = director.pick({self._split: self._stock}, explicit=False).get(self._split)
+        if runner := current_runner():
+            indices = runner.pick({self._split: self._samples}, explicit=False).get(self._split)
         else:
-            indices = self._dealer.indices(getattr(self.assignment(partition_id), self._split))
+            indices = self._picker.indices(getattr(self.assignment(partition_id), self._split))
         return self.dataset if indices is None else self.dataset.select(indices)
 
     @cached_property
-    def _stock(self) -> Stock:
+    def _samples(self) -> SampleSet:
         if self._column not in self.dataset.column_names:
             raise TracekitError(
                 f"The data set has no column {self._column!r}. "
                 f"Pass one of {', '.join(self.dataset.column_names)} as partition_by."
             )
         labels = self.dataset.with_format("arrow", columns=[self._column])[:][self._column].to_numpy()
-        stock = make_stock(len(labels), labels, getattr(self.dataset.features[self._column], "names", ()))
-        if stock.labels is None:
+        samples = make_sample_set(len(labels), labels, getattr(self.dataset.features[self._column], "names", ()))
+        if samples.labels is None:
             raise TracekitError(f"The column {self._column!r} holds no classes. Name another as partition_by.")
-        return stock
+        return samples
 
     @cached_property
     def _plan(self) -> Plan:
-        counts = self._stock.counts()
-        classes = {name: counts.get(label, 0) for label, name in class_names([self._stock]).items()}
+        counts = self._samples.counts()
+        classes = {name: counts.get(label, 0) for label, name in class_names([self._samples]).items()}
         made = plan(self._trace, classes=(classes, classes), **self._options)
-        for note in made.notes if self._split == "train" and not current_director() else ():
-            log.log(logging.WARNING if "used again" in note else logging.INFO, "%s", note)
+        if self._split == "train" and not current_runner():
+            for note in made.notes:
+                log.log(logging.WARNING if "used again" in note else logging.INFO, "%s", note)
         return made
 
     @cached_property
@@ -111,16 +112,18 @@ class TracePartitioner(Partitioner):
         return {partition: client for client, partition in enumerate(partition_ids(self._plan.ids))}
 
     @cached_property
-    def _dealer(self) -> Dealer:
-        return Dealer(self._stock, class_names([self._stock]), {}, self._plan.seed)
+    def _picker(self) -> SamplePicker:
+        return SamplePicker(self._samples, class_names([self._samples]), {}, self._plan.seed)
 
 
 def _read(trace: Trace | PathLike) -> Trace:
-    if not isinstance(trace, Trace) and not Path(trace).is_file():
+    if isinstance(trace, Trace):
+        return trace
+    if not Path(trace).is_file():
         raise TracekitError(
             f"There is no trace at {Path(trace).absolute()}. `flwr run` leaves .h5 files out of an app: put a JSON "
             "export (`tracekit export --format json`) in the app's package, and find it with Path(__file__).parent."
         )
-    if not isinstance(trace, Trace) and Path(trace).suffix.lower() == ".json":
+    if Path(trace).suffix.lower() == ".json":
         return from_json(Path(trace).read_bytes())
     return as_trace(trace)

@@ -1,9 +1,10 @@
-"""The samples that an app can load, by label, and which of them a plan's share means."""
+"""The samples that an app can load: their labels, and which of them a plan's share means."""
 
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from tracekit.labels import MAX_LABELS, label_name
 from tracekit.planning.assignments import SamplePool, Share
+from tracekit.schema import Phase
 from tracekit_flower.recorder.client.pytorch import batches
 from tracekit_flower.recorder.client.pytorch.labels import HINT, USUAL_NAMES, NoLabelsError, named_label_counts
 
@@ -19,8 +21,8 @@ _MOST_NUMBERED = 100_000
 
 
 @dataclass(frozen=True, eq=False)
-class Stock:
-    """One split of an app's data."""
+class SampleSet:
+    """An app's training data, or its evaluation data."""
 
     size: int
     rows: NDArray[np.int64]
@@ -39,19 +41,19 @@ class Stock:
         counts = np.bincount(self.codes[self.rows], minlength=len(self.labels or ()))
         return dict(zip(self.labels or (), counts.tolist(), strict=False))
 
-    def same_labels(self, other: "Stock") -> bool:
-        return self.labels == other.labels and np.array_equal(self.codes, other.codes)
+    def same_labels(self, other: object) -> bool:
+        return isinstance(other, SampleSet) and self.labels == other.labels and np.array_equal(self.codes, other.codes)
 
-    def same_as(self, other: "Stock") -> bool:
+    def same_as(self, other: "SampleSet") -> bool:
         return self.same_labels(other) and np.array_equal(self.rows, other.rows)
 
 
-def as_stock(labels: Any) -> Stock:
-    return labels if isinstance(labels, Stock) else make_stock(len(labels), labels)
+def as_sample_set(labels: Any) -> SampleSet:
+    return labels if isinstance(labels, SampleSet) else make_sample_set(len(labels), labels)
 
 
-def make_stock(size: int, labels: Any = None, names: Sequence[str] = ()) -> Stock:
-    """`labels` are whole numbers, text or one-hot rows. Anything else, such as regression targets, is no classes."""
+def make_sample_set(size: int, labels: Any = None, names: Sequence[str] = ()) -> SampleSet:
+    """A set of `size` samples. It has classes if the `labels` are whole numbers, text or one-hot rows."""
     values = np.asarray(() if labels is None else labels)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
@@ -61,12 +63,12 @@ def make_stock(size: int, labels: Any = None, names: Sequence[str] = ()) -> Stoc
         whole = np.isfinite(values).all() and (values == np.round(values)).all()
         values = values.astype(np.int64) if whole else np.zeros(0)
     if values.shape != (size,):
-        return Stock(size, np.arange(size), None, np.zeros(size, np.uint8))
+        return SampleSet(size, np.arange(size), None, np.zeros(size, np.uint8))
     if values.dtype.kind in "OSU":
         try:
             values = np.array([label_name(value) for value in values.tolist()], str)
         except ValueError:
-            return make_stock(size)
+            return make_sample_set(size)
     found, codes = np.unique(values, return_inverse=True)
     texts = tuple(map(label_name, found))
     named = {str(number): name for number, name in enumerate(names)} if len(set(names)) == len(names) else {}
@@ -74,40 +76,38 @@ def make_stock(size: int, labels: Any = None, names: Sequence[str] = ()) -> Stoc
     if any(name != label and name in named for label, name in named.items()):
         named = {}
     codes = codes.astype(np.min_scalar_type(len(texts)))
-    return Stock(size, np.arange(size), texts, codes, named if named.keys() >= set(texts) else {})
+    return SampleSet(size, np.arange(size), texts, codes, named if named.keys() >= set(texts) else {})
 
 
-def separate(
-    train: Stock, evaluate: Stock, identities: tuple[Sequence[Hashable], Sequence[Hashable]]
-) -> tuple[Stock, Stock]:
-    """Give each sample that is in both stocks to one of them, so that nobody trains on what anybody evaluates on."""
-    twins = {identity: row for row, identity in enumerate(_numbered(identities[1]))}
-    pairs = np.array([(row, twins[it]) for row, it in enumerate(_numbered(identities[0])) if it in twins], np.int64)
-    if not len(pairs):
-        return train, evaluate
+def separate(sets: Mapping[Phase, SampleSet], identities: Mapping[Phase, Sequence[Hashable]]) -> dict[Phase, SampleSet]:
+    """Give each sample that is in both sets to one of them, so that nobody trains on what anybody evaluates on."""
+    train, evaluate = sets["train"], sets["evaluate"]
+    twins = {identity: row for row, identity in enumerate(_numbered(identities["evaluate"]))}
+    shared = [(row, twins[it]) for row, it in enumerate(_numbered(identities["train"])) if it in twins]
+    pairs = np.array(shared, np.int64).reshape(-1, 2)
     pairs = pairs[np.argsort(train.codes[pairs[:, 0]], kind="stable")]
     held_out = np.arange(len(pairs)) % _HELD_OUT == _HELD_OUT - 1
-    return (
-        replace(train, rows=np.setdiff1d(train.rows, pairs[held_out, 0])),
-        replace(evaluate, rows=np.setdiff1d(evaluate.rows, pairs[~held_out, 1])),
-    )
+    return {
+        "train": replace(train, rows=np.setdiff1d(train.rows, pairs[held_out, 0])),
+        "evaluate": replace(evaluate, rows=np.setdiff1d(evaluate.rows, pairs[~held_out, 1])),
+    }
 
 
 def _numbered(identities: Iterable[Hashable]) -> Iterable[tuple[Hashable, int]]:
-    """Data sets hold duplicates, and each of them is a sample of its own."""
+    """Each identity with its count so far, since a duplicate in a data set is a sample of its own."""
     seen: Counter[Hashable] = Counter()
     for identity in identities:
         seen[identity] += 1
         yield identity, seen[identity]
 
 
-def class_names(stocks: Iterable[Stock]) -> dict[str, str]:
+def class_names(sets: Iterable[SampleSet]) -> dict[str, str]:
     """The class's name for each label, in the order of the class numbers, which need not all occur."""
     labels: set[str] = set()
     names: dict[str, str] = {}
-    for stock in stocks:
-        labels.update(stock.labels or (), stock.names)
-        names = {**stock.names, **names}
+    for samples in sets:
+        labels.update(samples.labels or (), samples.names)
+        names = {**samples.names, **names}
     order = sorted(labels)
     if labels and all(re.fullmatch("0|[1-9][0-9]*", label) for label in labels):
         numbers = sorted(map(int, labels))
@@ -115,17 +115,18 @@ def class_names(stocks: Iterable[Stock]) -> dict[str, str]:
     return {label: names.get(label, label) for label in order}
 
 
-class Dealer:
-    """Turns shares into sample indices. The shares' classes are `classes`' values; its keys are the labels."""
+class SamplePicker:
+    """Turns a plan's shares into sample indices. `classes` has the plan's class for each label."""
 
-    def __init__(self, stock: Stock, classes: Mapping[str, str], totals: Mapping[str, int], seed: int) -> None:
-        self._rows = stock.rows
-        labels = stock.labels if classes else None
-        names = [""] if labels is None else [classes[label] for label in labels]
-        self._pool = SamplePool(stock.codes[stock.rows].astype(np.int64) * (labels is not None), names, seed)
-        # Without classes, the plan's classes are laid end to end over the one that there is.
-        starts = np.cumsum([0, *totals.values()]).tolist()
-        self._starts = dict(zip(totals, starts, strict=False)) if labels is None else None
+    def __init__(self, samples: SampleSet, classes: Mapping[str, str], totals: Mapping[str, int], seed: int) -> None:
+        self._rows = samples.rows
+        self._starts: dict[str, int] | None = None
+        if classes and samples.labels is not None:
+            names = [classes[label] for label in samples.labels]
+            self._pool = SamplePool(samples.codes[samples.rows].astype(np.int64), names, seed)
+        else:  # The plan's classes are laid end to end over the one that there is.
+            self._pool = SamplePool(np.zeros(len(samples.rows), np.int64), [""], seed)
+            self._starts = dict(zip(totals, accumulate(totals.values(), initial=0), strict=False))
 
     def indices(self, share: Share) -> NDArray[np.int64]:
         if self._starts is None:
@@ -135,7 +136,10 @@ class Dealer:
 
 
 class LabelReader:
-    """Gives a batch's labels. Unless it is told their key, it chooses one with the first batch and keeps to it."""
+    """Gives a batch's labels. Unless it is told their key, it chooses one with the first batch and keeps to it.
+
+    The data is dealt out before the app computes any loss. So unlike the recorder, this goes by names and positions.
+    """
 
     def __init__(self, told: str | None) -> None:
         self._told = told

@@ -1,4 +1,4 @@
-"""The user's own app as a replay's workload."""
+"""The user's own app as a replay's workload, with the checks of its data and the advice for a factor that fails."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ import shlex
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from tracekit.errors import ReplayError, TracekitError
 from tracekit.files import claim_folder
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
-from tracekit.planning.factors import BATCH_SIZE, Scalar
+from tracekit.planning.assignments import Assignment
+from tracekit.planning.factors import BATCH_SIZE, LEARNING_RATE, Scalar
 from tracekit.planning.limits import check_size
 from tracekit.planning.plans import PHASES
 from tracekit.planning.rounding import row_sums
@@ -29,16 +30,18 @@ from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.confinement.sandbox import Sandbox
 from tracekit_flower.project import read_project
 from tracekit_flower.recorder.server import values
-from tracekit_flower.replays.app.client import ClientMaker
+from tracekit_flower.replays.app.client import AppClientMaker, rehearse_rates
 from tracekit_flower.replays.app.configs import Configs, make_configs
-from tracekit_flower.replays.app.keys import Keys, keys_of
+from tracekit_flower.replays.app.keys import keys_of
 from tracekit_flower.replays.app.loading import AppImport
-from tracekit_flower.replays.app.rehearsal import Survey, discover, place
+from tracekit_flower.replays.app.rehearsal import AppData, discover, run_confined, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.strategies import parse_strategy
 
 log = logging.getLogger("tracekit")
+_MOST_COPIES, _MOST_LAPS = 1_000_000, 10
+_DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
 
 
 class AppWorkload:
@@ -58,11 +61,8 @@ class AppWorkload:
             )
         self._configs = make_configs(project, outline.ids, settings, trace, outline.kept)
         self._choice = parse_strategy(settings.strategy) if settings.strategy else None
-        if (
-            self._choice
-            and self._choice.proximal_mu
-            and not ("torch" in project.libraries or project.reads_proximal_mu)
-        ):
+        self._proximal_mu = self._choice.proximal_mu if self._choice else None
+        if self._proximal_mu and not ("torch" in project.libraries or project.reads_proximal_mu):
             raise TracekitError(
                 "Flower's FedProx only sends μ to the clients, and tracekit can add the proximal term to PyTorch apps "
                 "alone. Add it to the app's loss, with μ from its message's config under \"proximal-mu\" (legacy: "
@@ -79,16 +79,12 @@ class AppWorkload:
         return Rules(Mirror(self._project.folder, self._allowed))
 
     @cached_property
-    def _survey(self) -> Survey:
-        survey = discover(self._project, self.rules, self._configs)
-        if survey.stocks:
-            sizes = [sum(len(stocks[role].rows) for stocks in survey.distinct() if role in stocks) for role in PHASES]
-            log.info(
-                "The app's data has %s for training and %s for evaluation.",
-                counted(sizes[0], "sample"),
-                f"{sizes[1]:,}",
-            )
-        return survey
+    def _data(self) -> AppData:
+        data = discover(self._project, self.rules, self._configs)
+        if data.sets:
+            train, evaluate = counted(data.size("train"), "sample"), f"{data.size('evaluate'):,}"
+            log.info("The app's data has %s for training and %s for evaluation.", train, evaluate)
+        return data
 
     @cached_property
     def _mirror(self) -> Mirror:
@@ -113,32 +109,28 @@ class AppWorkload:
         return [note.format(shlex.quote(" ".join(pairs)))] if pairs else []
 
     def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
-        survey = self._survey
-        if not survey.labelled():
+        if not self._data.labelled():
             return None
-        train, evaluate = survey.classes("train"), survey.classes("evaluate")
+        train, evaluate = self._data.classes("train"), self._data.classes("evaluate")
         # An app whose evaluation cannot be steered uses no evaluation shares, so any that are planned will do.
         return train, evaluate if any(evaluate.values()) else train
 
     def data_digests(self) -> list[str]:
         """Hashes that differ if the app loads other labels, or other samples."""
-        stocks = [stock for stocks in self._survey.stocks.values() for stock in stocks.values()]
-        return [f"{zlib.crc32(stock.codes.tobytes())}-{stock.digest}" for stock in stocks]
+        sets = [samples for sets in self._data.sets.values() for samples in sets.values()]
+        return [f"{zlib.crc32(samples.codes.tobytes())}-{samples.digest}" for samples in sets]
 
     def label_names(self, plan: Plan) -> Mapping[str, str]:
         labels = {name: label for label, name in plan.label_map.items()}
-        return {reported: labels[name] for reported, name in self._survey.names().items() if name in labels}
+        return {reported: labels[name] for reported, name in self._data.names().items() if name in labels}
 
     def client(self, plan: Plan) -> Callable[[], ClientApp]:
-        survey = self._survey
-        check_supplies(survey, self._configs, plan)
+        _check_supply(self._data, self._configs, plan)
         self._note_overruled(plan)
-        totals = dict(zip(PHASES, plan.class_totals(), strict=True))
-        mu = self._choice.proximal_mu if self._choice else None
-        configs = replace(self._configs, rounds=plan.rounds)
-        return ClientMaker(
-            self._project, self.rules, self._mirror, configs, survey, plan.seed, self._model_seed, totals, mu
-        )
+        if LEARNING_RATE in plan.units and self._has_planned_rates(plan):
+            log.info("The app gives its clients their different learning rates by itself, so the replay leaves them.")
+            self._configs = self._configs.keeping(LEARNING_RATE)
+        return self._client_maker(plan, self._configs, self._mirror)
 
     def sandbox(self) -> Sandbox:
         """The process in which to `serve`."""
@@ -146,8 +138,8 @@ class AppWorkload:
 
     def serve(self, grid: Grid, plan: Plan) -> None:
         config = replace(self._configs, rounds=plan.rounds).run_config()
-        session = AppImport(self._project, self._mirror)
-        in_loop = run_server(session, grid, config, plan.rounds, self._model_seed, self._choice)
+        imported = AppImport(self._project, self._mirror)
+        in_loop = run_server(imported, grid, config, plan.rounds, self._model_seed, self._choice)
         if not in_loop and self.rounds is None:
             log.warning(
                 "The app chose its own number of rounds: its server has its own loop, and its run config has no key "
@@ -155,7 +147,35 @@ class AppWorkload:
             )
 
     def advice(self, factor: str) -> str:
-        return advise(factor, self._configs, self._survey)
+        return _advise(factor, self._configs, self._data)
+
+    def _client_maker(self, plan: Plan, configs: Configs, mirror: Mirror) -> AppClientMaker:
+        return AppClientMaker(
+            project=self._project,
+            rules=self.rules,
+            mirror=mirror,
+            configs=replace(configs, rounds=plan.rounds),
+            data=self._data,
+            seed=plan.seed,
+            model_seed=self._model_seed,
+            totals=dict(zip(PHASES, plan.class_totals(), strict=True)),
+            proximal_mu=self._proximal_mu,
+        )
+
+    def _has_planned_rates(self, plan: Plan) -> bool:
+        """Whether the app by itself gives the clients with the lowest and the highest multiple rates in that ratio."""
+        turns = sorted(_first_turns(plan), key=lambda turn: turn.learning_rate)
+        if not self._data.training or not turns or turns[0].learning_rate == turns[-1].learning_rate:
+            return False
+        low, high = turns[0], turns[-1]
+        # These clients may write, so they must not run where the replay will.
+        mirror = scratch_mirror(self._mirror) if self._mirror is self.rules.mirror else self.rules.mirror
+        maker = self._client_maker(plan, self._configs.keeping(LEARNING_RATE), mirror)
+        rehearse = partial(rehearse_rates, maker, self._data.training, [low, high])
+        lowest, highest = run_confined(self._project, self.rules, rehearse)
+        if lowest is None or highest is None or lowest >= highest:
+            return False
+        return LEARNING_RATE.agrees(lowest, highest * low.learning_rate / high.learning_rate, low.samples("train"))
 
     def _note_overruled(self, plan: Plan) -> None:
         """Warn of each `--run-config` value that the replay replaces."""
@@ -184,49 +204,55 @@ class AppWorkload:
         self.rules.mirror.remove()
 
 
-_MOST_COPIES, _MOST_LAPS = 1_000_000, 10
+def _first_turns(plan: Plan) -> list[Assignment]:
+    """Each client's assignment for the first round in which it trains, if it has anything to train on."""
+    rounds: dict[int, int] = {}
+    for round in range(plan.rounds, 0, -1):
+        rounds |= {turn.client: round for turn in plan.turns(round) if turn.status == "ok"}
+    turns = [plan.assignment(client, round) for client, round in rounds.items()]
+    return [turn for turn in turns if turn.epochs and turn.samples("train")]
 
 
-def check_supplies(survey: Survey, configs: Configs, plan: Plan) -> None:
+def _check_supply(data: AppData, configs: Configs, plan: Plan) -> None:
     """Refuse or note the shortages that the plan could not see in the totals by class."""
     plan.check_runnable()
-    if survey.stocks:
-        _check_copies(survey, plan)
-    if not survey.stocks:
+    if not data.sets:
         if {"volume", "labels"} & set(plan.factors):
-            log.warning("The app's data is left as the app loads it: %s.", survey.problem)
-    elif not survey.labelled():
-        _check_unlabelled(survey, plan)
-    elif len(survey.distinct()) > 1:
-        _check_places(survey, configs, plan)
+            log.warning("The app's data is left as the app loads it: %s.", data.problem)
+        return
+    _check_copies(data, plan)
+    if not data.labelled():
+        _check_unlabelled(data, plan)
+    elif len(data.distinct()) > 1:
+        _check_own_data(data, configs, plan)
 
 
-def _check_copies(survey: Survey, plan: Plan) -> None:
-    """An app holds each of a client's samples in memory, however often it is the same one."""
-    there = max(stocks["train"].size for stocks in survey.distinct())
+def _check_copies(data: AppData, plan: Plan) -> None:
+    """Refuse too many samples for one client. An app holds each in memory, however often it is the same one."""
+    there = max(sets["train"].size for sets in data.distinct())
     held = max(row_sums(shares.counts).max() for shares in (plan.train, plan.evaluate))
     what = f"The app has {counted(there, 'sample')}, of which one client would hold {{}} copies"
     check_size(what, held, max(_MOST_COPIES, _MOST_LAPS * there), "Lower --scale, or give the app more data.")
 
 
-def _check_unlabelled(survey: Survey, plan: Plan) -> None:
+def _check_unlabelled(data: AppData, plan: Plan) -> None:
     if "labels" in plan.factors:
         raise ReplayError(
-            f"The factor labels cannot be applied: {survey.problem or 'the labels of the app are not classes'}. "
+            f"The factor labels cannot be applied: {data.problem or 'the labels of the app are not classes'}. "
             "If a batch has class labels, name their key or position with --node-config tracekit-label-key=KEY. "
             "Or leave the factor out with --except labels."
         )
-    needed, there = sum(plan.class_totals()[0].values()), sum(len(it["train"].rows) for it in survey.distinct())
+    needed, there = sum(plan.class_totals()[0].values()), data.size("train")
     if needed > there:
         log.warning("The clients need %s and the app has %s, so some are used again.", counted(needed, "sample"), there)
 
 
-def _check_places(survey: Survey, configs: Configs, plan: Plan) -> None:
-    """Clients that read different files can each draw only from their own."""
-    names, repeated = survey.names(), 0
+def _check_own_data(data: AppData, configs: Configs, plan: Plan) -> None:
+    """Check clients that read different files, since each can draw only from its own."""
+    names, repeated = data.names(), 0
     for client, name in enumerate(plan.ids):
-        stock = survey.stocks[place(configs.additions(client))]["train"]
-        there = {names[label]: count for label, count in stock.counts().items()}
+        samples = data.sets[configs.data_key(client)]["train"]
+        there = {names[label]: count for label, count in samples.counts().items()}
         for label, (_, needed) in plan.assignment(client, 1).train.items():
             if needed and not there.get(label):
                 raise ReplayError(
@@ -241,13 +267,11 @@ def _check_places(survey: Survey, configs: Configs, plan: Plan) -> None:
         )
 
 
-_DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
-
-
-def advise(factor: str, configs: Configs, survey: Survey) -> str:
+def _advise(factor: str, configs: Configs, data: AppData) -> str:
+    """How to connect a factor to an app on which it had no effect."""
     leave = f"Or leave it out with --except {factor}."
     if factor == "steering":
-        return "" if survey.stocks else f"The app's data cannot be steered: {survey.problem}."
+        return "" if data.sets else f"The app's data cannot be steered: {data.problem}."
     if factor == "steps":
         return (
             "The app must train with the batch size, epochs and samples that it declares. If it takes one step for "
@@ -258,23 +282,23 @@ def advise(factor: str, configs: Configs, survey: Survey) -> str:
             "The app must evaluate on the samples that it is given: on all of one DataLoader, made in the same way "
             "each time, or on `x[work.eval_indices]`, where `work = assignment(context, eval_labels=y)`."
         )
-    if factor == BATCH_SIZE.name and "train" in survey.marks:
+    if factor == BATCH_SIZE.name and "train" in data.marks:
         return (
             "The app's DataLoader was given the planned batch size, but its batches were changed afterwards or not "
             f"seen. Opacus, for one, evens them out and then draws each at random. {leave}"
         )
-    for scalar, keys in configs.keys.items():
+    for scalar in configs.keys:
         if factor == scalar.name:
-            return f"{_on_keys(scalar, keys, configs, survey)} {leave}"
+            return f"{_on_keys(scalar, configs, data)} {leave}"
     if factor not in ("volume", "labels", "volume,labels"):
         return f"The app's server must send its messages through the Grid that it is given. {leave}"
-    if not survey.stocks:
+    if not data.sets:
         return (
-            f"{advise('steering', configs, survey)} Choose the samples in the app with "
+            f"{_advise('steering', configs, data)} Choose the samples in the app with "
             "`work = assignment(context, labels=y)` and `x[work.indices], y[work.indices]`. "
             f"{_DECLARE.format('labels=y[work.indices]')} {leave}"
         )
-    if "train" not in survey.marks:
+    if "train" not in data.marks:
         return (
             "The app must train on exactly the samples that it is given, and split them no further. "
             f"{_DECLARE.format('labels=...')} {leave}"
@@ -285,8 +309,11 @@ def advise(factor: str, configs: Configs, survey: Survey) -> str:
     )
 
 
-def _on_keys(scalar: Scalar, keys: Keys, configs: Configs, survey: Survey) -> str:
+def _on_keys(scalar: Scalar, configs: Configs, data: AppData) -> str:
     """How an app comes by its value of a scalar factor."""
+    if scalar.relative and scalar in configs.kept:
+        return f"The app gives its clients different {scalar.plural} by itself, so the replay left them as they are."
+    keys = configs.keys[scalar]
     found = [keys.named] if keys.named else list(keys.chosen)
     subject = f"The replay set {found[0]!r}, but the app" if found else "The app"
     lookup = f"context.run_config[{[*found, keys.standard][0]!r}]"
@@ -297,4 +324,4 @@ def _on_keys(scalar: Scalar, keys: Keys, configs: Configs, survey: Survey) -> st
     unset = [key for key in keys_of(scalar).candidates(configs.defaults) if key not in found]
     if unset:
         text += f" The replay did not set {listed(unset, 5)}: try --{scalar.name}-key {unset[0]}."
-    return text if survey.marks else f"{text} {_DECLARE.format(f'{scalar.field}=...')}"
+    return text if data.marks else f"{text} {_DECLARE.format(f'{scalar.field}=...')}"

@@ -103,6 +103,10 @@ def load_data(context):
             kept.append((DataLoader(Noisy(a), 99, shuffle=True), DataLoader(Noisy(b), 99)))
     return kept[context.node_config["partition-id"]]
 """,
+    "a pass over the data on import": PLAIN_DATA
+    + """
+mean = sum(x.sum(0) for x, _ in DataLoader(TensorDataset(*read("data/points.npz")), 100)) / 900
+""",
     "loaders made on import": """
 parts = random_split(TensorDataset(*read("data/points.npz")), [0.8, 0.2])
 loaders = DataLoader(parts[0], 99, shuffle=True), DataLoader(parts[1], 99, shuffle=True)

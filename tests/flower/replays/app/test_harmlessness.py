@@ -136,6 +136,33 @@ def test_trackers_run_offline_whatever_the_app_asks_for(tmp_path, monkeypatch):
     assert os.environ["WANDB_MODE"] == "online"
 
 
+def test_a_tracker_that_only_a_library_imports_runs_offline_too(tmp_path, monkeypatch):
+    (library := tmp_path / "library").mkdir()
+    (library / "wandb.py").write_text("def init(mode):\n    open('modes', 'a').write(mode + ' ')\n")
+    (library / "trainer.py").write_text("def fit():\n    import wandb\n    wandb.init(mode='online')\n")
+    monkeypatch.syspath_prepend(library)
+    fitting = "    import trainer\n    trainer.fit()\n    config ="
+    build(tmp_path / "app", client=edited(CLIENT, "    config =", fitting))
+
+    _, files = replay_app(tmp_path, rounds=1)
+
+    assert (files / "modes").read_text() == "offline " * 3
+
+
+SETTLING = """
+import os
+os.chdir("data")
+os.environ.setdefault("RESULTS", os.path.abspath("../log.jsonl"))
+"""
+
+
+def test_the_folder_and_the_variables_that_a_rehearsal_sets_are_its_own(tmp_path):
+    loops = SETTLING + edited(LOOPS, 'open("log.jsonl", "a")', 'open(os.environ["RESULTS"], "a")')
+    build(tmp_path / "app", loops=f"{loops}Path('imported').touch()\n")
+
+    assert_exact(*replay_app(tmp_path, run_config="data-path='points.npz'"))
+
+
 def test_an_app_that_records_itself_writes_no_second_trace_and_is_still_verified(tmp_path):
     recording = "from tracekit_flower import record\napp = record(app, {})\n"
     second = tmp_path / "second.h5"
