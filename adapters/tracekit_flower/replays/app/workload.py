@@ -96,9 +96,9 @@ class AppWorkload:
         return {"workload": self._project.name, "model_seed": self._model_seed, "config": config}
 
     def own_values(self) -> dict[str, int | None]:
-        """The app's own value of each scalar factor, where its run config tells."""
+        """The app's own value of each scalar factor that is no multiple, where its run config tells."""
         config = self._configs.run_config()
-        return {scalar.name: keys.value(config) for scalar, keys in self._configs.keys.items()}
+        return {scalar.name: keys.value(config) for scalar, keys in self._configs.keys.items() if not scalar.relative}
 
     def notes(self, recorded: Run) -> list[str]:
         """How the run config differs from that of a recorded run, if that was one of this app."""

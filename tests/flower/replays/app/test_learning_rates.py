@@ -87,8 +87,9 @@ def test_rates_that_the_node_configs_give_are_not_multiplied(tmp_path):
 
 
 def test_an_app_without_pytorch_keeps_the_rates_that_it_declares(tmp_path):
-    client = edited(test_assignment.CLIENT, "declare(", f"declare(learning_rate={BY_SITE}, ")
-    loops = edited(test_assignment.LOOPS, "entry = dict(", f"entry = dict(rate={BY_SITE}, ")
+    rate = edited(BY_SITE, "context.node_config['partition-id']", "int(context.node_config['tracekit-id'])")
+    client = edited(test_assignment.CLIENT, "declare(", f"declare(learning_rate={rate}, ")
+    loops = edited(test_assignment.LOOPS, "entry = dict(", f"entry = dict(rate={rate}, ")
     test_assignment.build_sklearn(tmp_path, client=client, loops=loops, config={**CONFIG, "lr": 0.1})
 
     _, files = replay_app(tmp_path, FLEET, rounds=1)
