@@ -279,6 +279,13 @@ def start_server(address: str, server: Any) -> None:
         start(server_address=address, server=server)
 
 
+def start_client_module() -> str:
+    """The module that holds `start_client`. It is slow to import, so clients' processes should share it."""
+    from flwr.client import start_client as start
+
+    return start.__module__
+
+
 def start_client(address: str, client: Client) -> None:
     from flwr.client import start_client as start
 

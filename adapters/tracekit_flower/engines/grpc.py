@@ -79,10 +79,11 @@ class _ServerShim(Server):
 
     def _start_clients(self, stack: ExitStack, notes: logs.ClientNotes) -> dict[int, ClientProxy]:
         """Start a worker for each node, to end with `stack`. Returns their proxies by node once all are online."""
+        modules = [__name__, compat.start_client_module(), *forkserver.slow_imports()]
         calls = []
         try:
             for node in range(compat.FIRST_NODE, compat.FIRST_NODE + self._nodes):
-                worker = Worker([__name__, *forkserver.slow_imports()])
+                worker = Worker(modules)
                 stack.callback(worker.kill)
                 calls.append(worker.submit(partial(self._connect, node), on_record=notes.add_record))
         except OSError as error:
