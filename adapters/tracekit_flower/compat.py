@@ -43,7 +43,7 @@ def protection_in(message: Message) -> str | None:
     return _PROTECTIONS["secaggplus_mod"] if _SECAGG_RECORD in message.content else None
 
 
-def phase_of(message: Message) -> str:
+def category_of(message: Message) -> str:
     """The message's category, but "keys" for the three train messages of a SecAgg+ round that train nothing."""
     configs = message.content.get(_SECAGG_RECORD)
     if configs is not None and configs.get("stage") != "collect_masked_vectors":

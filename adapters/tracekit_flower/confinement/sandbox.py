@@ -42,7 +42,7 @@ class Sandbox:
 
     def __init__(self, rules: Rules, modules: Sequence[str] = ()) -> None:
         self.rules = rules
-        self._watcher: seccomp.Watcher | None = None
+        self._supervisor: seccomp.Supervisor | None = None
         self._worker = workers.Worker([name for name in modules if forkserver.is_shareable(name)])
         try:
             with _failures_explained():
@@ -54,7 +54,7 @@ class Sandbox:
     @property
     def by_kernel(self) -> bool:
         """Whether every write is judged, and not only those that Python can see."""
-        return self._watcher is not None
+        return self._supervisor is not None
 
     def call(self, function: Callable[..., T], *callbacks: Callable[..., Any]) -> T:
         """Return what `function` returns there, or raise what it raises. It is given stand-ins for the `callbacks`."""
@@ -70,8 +70,8 @@ class Sandbox:
             else:
                 self._worker.kill()
         finally:
-            if self._watcher:
-                self._watcher.close()
+            if self._supervisor:
+                self._supervisor.close()
 
     def _start(self, modules: Sequence[str]) -> None:
         # A server computes on every core, as it would in the caller. Its clients' workers are held to one again.
@@ -84,7 +84,7 @@ class Sandbox:
         self._worker.start(partial(_enter, seccomp.can_watch(self._process), prepare))
         if descriptors := self._worker.receive_descriptors():
             os.set_inheritable(descriptors[0], False)
-            self._watcher = seccomp.Watcher(descriptors[0], self.rules.judge)
+            self._supervisor = seccomp.Supervisor(descriptors[0], self.rules.judge)
 
     @contextmanager
     def _passing_signals(self) -> Iterator[None]:

@@ -106,7 +106,7 @@ def can_watch(process: int) -> bool:
 
 
 def confine() -> int | None:
-    """Have the calls of this thread, and of all that it starts, held up for good. Return the descriptor for a Watcher.
+    """Have the calls of this thread, and of all that it starts, held up for good. Return the descriptor for a Supervisor.
 
     None means that the system refused, as it does where a container's runtime is watching already.
     """
@@ -137,7 +137,7 @@ def _filter(architecture: int) -> list[tuple[int, int, int, int]]:
     return [*program, allow]
 
 
-class Watcher:
+class Supervisor:
     """A thread that answers held-up calls with `judge`. Once it is closed, or if this process dies, they all fail."""
 
     def __init__(self, listener: int, judge: Callable[[Action, Path], int]) -> None:

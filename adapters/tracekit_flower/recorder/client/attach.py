@@ -75,7 +75,7 @@ def attach_report(
             outer.join(replace(layer, announce=True), fields)
             outer.steps = steps
             return reply
-        with RecordedCall(compat.phase_of(message), context, layer, fields) as call:
+        with RecordedCall(compat.category_of(message), context, layer, fields) as call:
             call.seconds = seconds
             call.steps = steps
             call.problems = problems
@@ -126,7 +126,7 @@ class RecordedApp(_Recorded, ClientApp):
         with guarded("begin recording"):
             sent = models_in(message)
             sign = compat.protection_in(message) or protections.in_settings(message.content)
-            call = self._begin(compat.phase_of(message), context, sign)
+            call = self._begin(compat.category_of(message), context, sign)
         if call is None:
             return self._handle(message, context)
         with call:
