@@ -25,10 +25,10 @@ from tracekit_flower.recorder.server.messages import phase_of, read_report
 from tracekit_flower.replays import workload
 from tracekit_flower.replays.app.assignment import Indices, run_by
 from tracekit_flower.replays.app.configs import Configs, tell_proximal_mu
+from tracekit_flower.replays.app.data import AppData, LoadedData
 from tracekit_flower.replays.app.keys import WEIGHT
 from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, record_options, reseed, unpartitioned
 from tracekit_flower.replays.app.rehearsal import (
-    AppData,
     FunctionApp,
     Rehearsal,
     SavedCall,
@@ -38,7 +38,7 @@ from tracekit_flower.replays.app.rehearsal import (
     no_appending,
     scratch_mirror,
 )
-from tracekit_flower.replays.app.samples import SamplePicker, as_sample_set
+from tracekit_flower.replays.app.samples import as_sample_set
 
 log = logging.getLogger("tracekit")
 
@@ -72,7 +72,7 @@ class _AppClient:
 
     def __init__(self, maker: AppClientMaker) -> None:
         self.maker = maker
-        self._loaded: _LoadedData | None = None
+        self._loaded: LoadedData | None = None
         self._call: _PlannedCall | None = None
         imported = AppImport(maker.project, maker.mirror)
         imported.enter()
@@ -117,43 +117,20 @@ class _AppClient:
     def _watching(self) -> AbstractContextManager[None]:
         return self.loaders.watched() if self.loaders else nullcontext()
 
-    def _data_of(self, client: int) -> "_LoadedData":
+    def _data_of(self, client: int) -> LoadedData:
         """The client's data, which is loaded outside of its measured time."""
         if self._loaded is None or self._loaded.key != self.maker.configs.data_key(client):
             self._loaded = None  # Frees the old data before the new is loaded.
-            self._loaded = _LoadedData(self.maker, client)
+            maker = self.maker
+            rehearsal = partial(Rehearsal, maker.project, maker.rules.mirror, maker.configs, client)
+            self._loaded = LoadedData(maker.data, rehearsal, maker.configs.data_key(client), maker.totals, maker.seed)
         return self._loaded
-
-
-class _LoadedData:
-    """The samples that a client draws from, as do all others with its `data_key`."""
-
-    def __init__(self, maker: AppClientMaker, client: int) -> None:
-        data, names = maker.data, maker.data.names()
-        self.key = maker.configs.data_key(client)
-        self.sets = data.sets.get(self.key, {})
-        self.pickers = {
-            phase: SamplePicker(samples, names, maker.totals[phase], maker.seed) for phase, samples in self.sets.items()
-        }
-        self.datasets: dict[Phase, Any] = {}
-        """What is behind the app's DataLoaders."""
-        if not data.marks:
-            return
-        found = Rehearsal(maker.project, maker.rules.mirror, maker.configs, client).repeat(data.calls).found
-        for phase in data.marks:
-            self.datasets[phase] = getattr(found.get(phase), "dataset", ())
-            before, now = self.sets[phase].size, len(self.datasets[phase])
-            if now != before:
-                raise ReplayError(
-                    f"The app loaded {before:,} samples before the replay, and now {now:,}. "
-                    "It must load the same data each time, on every machine."
-                )
 
 
 class _PlannedCall:
     """One client's handling of one training or evaluation message."""
 
-    def __init__(self, client: _AppClient, phase: Phase, assignment: Assignment, loaded: _LoadedData) -> None:
+    def __init__(self, client: _AppClient, phase: Phase, assignment: Assignment, loaded: LoadedData) -> None:
         self._client, self._phase, self._assignment, self._loaded = client, phase, assignment, loaded
         self._seed: int | None = derive_seed(assignment.seed, phase, assignment.id, assignment.round)
         self._assigned = loaded.sets.keys() - loaded.datasets.keys()

@@ -1,7 +1,7 @@
-"""Finding an app's data by rehearsal: running its client just far enough to see what it would train on.
+"""A rehearsal: running an app's client just far enough to see what it would train on.
 
-`discover` runs the app's server until it has asked for training and for evaluation. It keeps those messages, with
-which each worker repeats the rehearsal to load the same data.
+`FirstRound` runs the app's server until it has asked for training and for evaluation. It keeps those messages, with
+which any process can repeat the rehearsal.
 """
 
 import builtins
@@ -9,10 +9,9 @@ import io
 import logging
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
@@ -21,7 +20,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from tracekit.errors import ReplayError, TracekitError
+from tracekit.errors import TracekitError
 from tracekit.patches import patched
 from tracekit.schema import Phase
 from tracekit_flower import compat, engines
@@ -34,19 +33,17 @@ from tracekit_flower.recorder.client import record_client
 from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays.app.assignment import Indices, run_by
 from tracekit_flower.replays.app.configs import Configs
-from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, record_options, reseed, unpartitioned
+from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, reseed, unpartitioned
 from tracekit_flower.replays.app.samples import (
     LabelReader,
     SampleSet,
     as_sample_set,
-    class_names,
     make_sample_set,
     separate,
 )
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.grids import NO_EVALUATION, Participation
 from tracekit_flower.replays.sampling import planned_sampling
-from tracekit_torch.steering.marks import Mark
 
 if TYPE_CHECKING:
     from tracekit_torch.steering.datasets import LoaderData
@@ -55,8 +52,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("tracekit")
 T = TypeVar("T")
 SampleSets = dict[Phase, SampleSet]
-_NO_LOADER = "its client trains without a PyTorch DataLoader, and does not pass its labels to `assignment`"
-_STAND_IN = (
+STAND_IN_ADVICE = (
     "A replay first runs it as partition 0 of 1, to find all of its data. "
     "Point it at stand-in data with --run-config or --node-config."
 )
@@ -80,57 +76,6 @@ class SavedCall(NamedTuple):
         return SavedCall(compat.pack(message), self.state)
 
 
-@dataclass(frozen=True)
-class AppData:
-    """What the rehearsals found out about an app's data. It has no `sets` if the data cannot be steered."""
-
-    sets: dict[str, SampleSets] = field(default_factory=dict)
-    """By the clients' `Configs.data_key`. Keys whose data has the same labels share one value."""
-    marks: dict[Phase, Mark] = field(default_factory=dict)
-    """The phases whose data is in a DataLoader. The others' labels are given to `assignment`."""
-    calls: list[SavedCall] = field(default_factory=list)
-    """Those in which the app shows its data."""
-    training: SavedCall | None = None
-    """The server's first request to train."""
-    alone: bool = False
-    """Whether every client must run as partition 0 of 1."""
-    label_key: str | None = None
-    problem: str | None = None
-    """Why the data, or only its labels, cannot be steered."""
-
-    def distinct(self) -> list[SampleSets]:
-        return list({id(sets): sets for sets in self.sets.values()}.values())
-
-    def labelled(self) -> bool:
-        return bool(self.sets) and all(sets["train"].labels is not None for sets in self.distinct())
-
-    def size(self, phase: Phase) -> int:
-        """How many samples there are to deal out."""
-        return sum(len(sets[phase].rows) for sets in self.distinct() if phase in sets)
-
-    def names(self) -> dict[str, str]:
-        """Class names by label. Empty unless all the training data has classes."""
-        return class_names(one for sets in self.distinct() for one in sets.values()) if self.labelled() else {}
-
-    def classes(self, phase: Phase) -> dict[str, int]:
-        """How many samples there are to deal out, by class name."""
-        counts: Counter[str] = Counter()
-        for sets in self.distinct():
-            counts.update(sets[phase].counts() if phase in sets else {})
-        return {name: counts[label] for label, name in self.names().items()}
-
-
-def discover(project: Project, rules: Rules, configs: Configs) -> AppData:
-    """Look at the data of the app's clients. Nothing is trained, unless the app has no data to be found."""
-    if "torch" not in project.libraries and "tracekit_flower" not in project.imports:
-        return AppData(problem=_NO_LOADER)
-    scratch = scratch_mirror(rules.mirror)  # What this server writes is no result, and no download.
-    try:
-        return run_confined(project, rules, partial(_discover, project, rules.mirror, scratch, configs))
-    finally:
-        scratch.remove()
-
-
 def scratch_mirror(mirror: Mirror) -> Mirror:
     """Another mirror of the same app, among the temporary files of `mirror`."""
     return Mirror(mirror.app, mirror.allowed, within=mirror.temporary)
@@ -146,50 +91,6 @@ def run_confined(project: Project, rules: Rules, function: Callable[[], T]) -> T
     if refusal := rules.refusal():
         raise refusal
     return result
-
-
-def _discover(project: Project, mirror: Mirror, scratch: Mirror, configs: Configs) -> AppData:
-    rehearsal_of = partial(Rehearsal, project, mirror, configs)
-    first = rehearsal_of(0)
-    saved = _FirstRound(first).run(scratch)
-    found = first.found.get("train", _NO_LOADER)
-    if isinstance(found, str):
-        return AppData(training=saved.get("train"), problem=found)
-    calls = [call for phase, call in saved.items() if phase in first.phases_with_data]
-    label_key = configs.additions(0).get("tracekit-label-key") or record_options.get("label_key")
-    reader = LabelReader(str(label_key) if label_key else None)
-    by_key: dict[str, SampleSets] = {}
-    for client, name in enumerate(configs.ids):
-        key = configs.data_key(client)
-        if key in by_key:
-            continue
-        with explained(f"The app's client {name!r} failed.", mirror, _STAND_IN):
-            rehearsal = rehearsal_of(client).repeat(calls) if client else first
-            sets = rehearsal.sample_sets(reader)
-        if "train" not in sets:
-            raise ReplayError(f"With its node config, client {name!r} does not load data as the first one does.")
-        by_key[key] = next((known for known in by_key.values() if _alike(known, sets)), sets)
-    marks = {phase: it.mark for phase, it in first.found.items() if not isinstance(it, SampleSet | str)}
-    data = AppData(by_key, marks, calls, saved.get("train"), label_key=reader.key, problem=reader.problem)
-    return replace(data, alone=not _works_in_a_fleet(data, configs, rehearsal_of))
-
-
-def _alike(a: SampleSets, b: SampleSets) -> bool:
-    return a.keys() == b.keys() and all(a[phase].same_as(b[phase]) for phase in a)
-
-
-def _works_in_a_fleet(data: AppData, configs: Configs, rehearsal_of: Callable[..., "Rehearsal"]) -> bool:
-    """Whether clients can keep their real `partition-id`, which apps also use for other things than data."""
-    last = max(range(len(configs.ids)), key=configs.partitions.__getitem__)
-    assigned = {phase: one for phase, one in data.sets[configs.data_key(last)].items() if phase not in data.marks}
-    found = {}
-    with suppress(Exception):
-        found = rehearsal_of(last, alone=False).repeat(data.calls if assigned else data.calls[:1]).found
-    if "train" in found and all(whole.same_labels(found.get(phase)) for phase, whole in assigned.items()):
-        return True
-    why = "so that each loads all the data" if found else f"since it fails as the last of {len(configs.ids):,}"
-    log.info("Every client of the app runs as partition 0 of 1, %s. Its node config has its `tracekit-id`.", why)
-    return False
 
 
 class Stopped(BaseException):
@@ -297,7 +198,7 @@ class Rehearsal:
             raise Stopped
 
 
-class _FirstRound:
+class FirstRound:
     """Plays every client of the server's first round. Once a phase's data is known, that phase's clients fail."""
 
     def __init__(self, rehearsal: Rehearsal) -> None:
@@ -343,7 +244,7 @@ class _FirstRound:
         phase, reply = phase_of(message), None
         if phase not in self._calls and not self._failure:
             try:
-                with explained("The app's client failed.", self._rehearsal.mirror, _STAND_IN):
+                with explained("The app's client failed.", self._rehearsal.mirror, STAND_IN_ADVICE):
                     reply = self._play(phase, message, context) if phase else self._answer(message, context)
             except TracekitError as error:
                 if not (phase == "evaluate" and NO_EVALUATION in str(error)):
@@ -380,7 +281,7 @@ class _AnyNodes:
 
 
 class _StoppingGrid(GridWrapper):
-    def __init__(self, inner: Grid, first_round: _FirstRound) -> None:
+    def __init__(self, inner: Grid, first_round: FirstRound) -> None:
         super().__init__(inner)
         self._stop_before = first_round.stop_before
 

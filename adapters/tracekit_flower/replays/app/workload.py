@@ -1,4 +1,4 @@
-"""The user's own app as a replay's workload, with the checks of its data and the advice for a factor that fails."""
+"""The user's own app as a replay's workload."""
 
 import json
 import logging
@@ -18,30 +18,27 @@ from tracekit.files import claim_folder
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
-from tracekit.planning.factors import BATCH_SIZE, LEARNING_RATE, Scalar
-from tracekit.planning.limits import check_size
+from tracekit.planning.factors import LEARNING_RATE
 from tracekit.planning.plans import PHASES
-from tracekit.planning.rounding import row_sums
 from tracekit.schema import Run
-from tracekit.wording import counted, listed
+from tracekit.wording import counted
 from tracekit_flower import engines
 from tracekit_flower.confinement.mirror import Mirror
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.confinement.sandbox import Sandbox
 from tracekit_flower.project import read_project
 from tracekit_flower.recorder.server import values
+from tracekit_flower.replays.app.advice import advise
 from tracekit_flower.replays.app.client import AppClientMaker, rehearse_rates
 from tracekit_flower.replays.app.configs import Configs, make_configs
-from tracekit_flower.replays.app.keys import keys_of
+from tracekit_flower.replays.app.data import AppData, check_supply, discover
 from tracekit_flower.replays.app.loading import AppImport
-from tracekit_flower.replays.app.rehearsal import AppData, discover, run_confined, scratch_mirror
+from tracekit_flower.replays.app.rehearsal import run_confined, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.strategies import parse_strategy
 
 log = logging.getLogger("tracekit")
-_MOST_COPIES, _MOST_LAPS = 1_000_000, 10
-_DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
 
 
 class AppWorkload:
@@ -125,7 +122,7 @@ class AppWorkload:
         return {reported: labels[name] for reported, name in self._data.names().items() if name in labels}
 
     def client(self, plan: Plan) -> Callable[[], ClientApp]:
-        _check_supply(self._data, self._configs, plan)
+        check_supply(self._data, self._configs, plan)
         self._note_overruled(plan)
         if LEARNING_RATE in plan.units and self._has_planned_rates(plan):
             log.info("The app gives its clients their different learning rates by itself, so the replay leaves them.")
@@ -147,7 +144,7 @@ class AppWorkload:
             )
 
     def advice(self, factor: str) -> str:
-        return _advise(factor, self._configs, self._data)
+        return advise(factor, self._configs, self._data)
 
     def _client_maker(self, plan: Plan, configs: Configs, mirror: Mirror) -> AppClientMaker:
         return AppClientMaker(
@@ -211,117 +208,3 @@ def _first_turns(plan: Plan) -> list[Assignment]:
         rounds |= {turn.client: round for turn in plan.turns(round) if turn.status == "ok"}
     turns = [plan.assignment(client, round) for client, round in rounds.items()]
     return [turn for turn in turns if turn.epochs and turn.samples("train")]
-
-
-def _check_supply(data: AppData, configs: Configs, plan: Plan) -> None:
-    """Refuse or note the shortages that the plan could not see in the totals by class."""
-    plan.check_runnable()
-    if not data.sets:
-        if {"volume", "labels"} & set(plan.factors):
-            log.warning("The app's data is left as the app loads it: %s.", data.problem)
-        return
-    _check_copies(data, plan)
-    if not data.labelled():
-        _check_unlabelled(data, plan)
-    elif len(data.distinct()) > 1:
-        _check_own_data(data, configs, plan)
-
-
-def _check_copies(data: AppData, plan: Plan) -> None:
-    """Refuse too many samples for one client. An app holds each in memory, however often it is the same one."""
-    there = max(sets["train"].size for sets in data.distinct())
-    held = max(row_sums(shares.counts).max() for shares in (plan.train, plan.evaluate))
-    what = f"The app has {counted(there, 'sample')}, of which one client would hold {{}} copies"
-    check_size(what, held, max(_MOST_COPIES, _MOST_LAPS * there), "Lower --scale, or give the app more data.")
-
-
-def _check_unlabelled(data: AppData, plan: Plan) -> None:
-    if "labels" in plan.factors:
-        raise ReplayError(
-            f"The factor labels cannot be applied: {data.problem or 'the labels of the app are not classes'}. "
-            "If a batch has class labels, name their key or position with --node-config tracekit-label-key=KEY. "
-            "Or leave the factor out with --except labels."
-        )
-    needed, there = sum(plan.class_totals()[0].values()), data.size("train")
-    if needed > there:
-        log.warning("The clients need %s and the app has %s, so some are used again.", counted(needed, "sample"), there)
-
-
-def _check_own_data(data: AppData, configs: Configs, plan: Plan) -> None:
-    """Check clients that read different files, since each can draw only from its own."""
-    names, repeated = data.names(), 0
-    for client, name in enumerate(plan.ids):
-        samples = data.sets[configs.data_key(client)]["train"]
-        there = {names[label]: count for label, count in samples.counts().items()}
-        for label, (_, needed) in plan.assignment(client, 1).train.items():
-            if needed and not there.get(label):
-                raise ReplayError(
-                    f"Client {name!r} is to train on {counted(needed, 'sample')} of class {label!r}, but the data that "
-                    "its node config names has none. Give it other data, or give all clients the same."
-                )
-            repeated += max(needed - there.get(label, 0), 0)
-    if repeated:
-        log.warning(
-            "Clients whose own data is too small use %s again. --scale shrinks every client.",
-            counted(repeated, "sample"),
-        )
-
-
-def _advise(factor: str, configs: Configs, data: AppData) -> str:
-    """How to connect a factor to an app on which it had no effect."""
-    leave = f"Or leave it out with --except {factor}."
-    if factor == "steering":
-        return "" if data.sets else f"The app's data cannot be steered: {data.problem}."
-    if factor == "steps":
-        return (
-            "The app must train with the batch size, epochs and samples that it declares. If it takes one step for "
-            "several batches, say so with `declare(accumulation=...)`."
-        )
-    if factor == "evaluation":
-        return (
-            "The app must evaluate on the samples that it is given: on all of one DataLoader, made in the same way "
-            "each time, or on `x[work.eval_indices]`, where `work = assignment(context, eval_labels=y)`."
-        )
-    if factor == BATCH_SIZE.name and "train" in data.marks:
-        return (
-            "The app's DataLoader was given the planned batch size, but its batches were changed afterwards or not "
-            f"seen. Opacus, for one, evens them out and then draws each at random. {leave}"
-        )
-    for scalar in configs.keys:
-        if factor == scalar.name:
-            return f"{_on_keys(scalar, configs, data)} {leave}"
-    if factor not in ("volume", "labels", "volume,labels"):
-        return f"The app's server must send its messages through the Grid that it is given. {leave}"
-    if not data.sets:
-        return (
-            f"{_advise('steering', configs, data)} Choose the samples in the app with "
-            "`work = assignment(context, labels=y)` and `x[work.indices], y[work.indices]`. "
-            f"{_DECLARE.format('labels=y[work.indices]')} {leave}"
-        )
-    if "train" not in data.marks:
-        return (
-            "The app must train on exactly the samples that it is given, and split them no further. "
-            f"{_DECLARE.format('labels=...')} {leave}"
-        )
-    return (
-        "The app's DataLoader was given the planned samples. The app must train on all of them (drop_last, a cap on "
-        f"steps and Opacus skip some), with the labels that the loader yields, and `declare` no others. {leave}"
-    )
-
-
-def _on_keys(scalar: Scalar, configs: Configs, data: AppData) -> str:
-    """How an app comes by its value of a scalar factor."""
-    if scalar.relative and scalar in configs.kept:
-        return f"The app gives its clients different {scalar.plural} by itself, so the replay left them as they are."
-    keys = configs.keys[scalar]
-    found = [keys.named] if keys.named else list(keys.chosen)
-    subject = f"The replay set {found[0]!r}, but the app" if found else "The app"
-    lookup = f"context.run_config[{[*found, keys.standard][0]!r}]"
-    text = f"{subject} must read the value from its run config, as `{lookup}` with that key in pyproject.toml"
-    if not scalar.has_flags:
-        return f"{text}."
-    text += f" (name another key with --{scalar.name}-key), or as `assignment(context).{scalar.field}`."
-    unset = [key for key in keys_of(scalar).candidates(configs.defaults) if key not in found]
-    if unset:
-        text += f" The replay did not set {listed(unset, 5)}: try --{scalar.name}-key {unset[0]}."
-    return text if data.marks else f"{text} {_DECLARE.format(f'{scalar.field}=...')}"
