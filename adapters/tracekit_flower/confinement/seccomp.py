@@ -106,7 +106,7 @@ def can_watch(process: int) -> bool:
 
 
 def confine() -> int | None:
-    """Have the calls of this thread, and of all that it starts, held up for good. Return the descriptor for a Supervisor.
+    """Hold up the calls of this thread, and of all that it starts. Return the descriptor for a `Supervisor`.
 
     None means that the system refused, as it does where a container's runtime is watching already.
     """
