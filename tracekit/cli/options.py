@@ -56,6 +56,9 @@ RunConfig = Annotated[
 ]
 
 App = Annotated[Path | None, option(_APP, "A Flower app to run in place of the built-in workload.", metavar="DIR")]
+Leave = Annotated[
+    list[str] | None, option(_APP, "Leave these factors to the app, like those that the trace lacks.", metavar="F,...")
+]
 NodeConfig = Annotated[list[str] | None, option(_APP, "Set the nodes' config.", metavar="'KEY=VALUE ...'")]
 BatchSizeKey = Annotated[str | None, option(_APP, "The app's run-config key for the batch size.", metavar="KEY")]
 EpochsKey = Annotated[str | None, option(_APP, "The app's run-config key for the epochs.", metavar="KEY")]

@@ -42,6 +42,7 @@ def command(
     strategy: o.Strategy = None,
     run_config: o.RunConfig = None,
     app: o.App = None,
+    leave: o.Leave = None,
     node_config: o.NodeConfig = None,
     batch_size_key: o.BatchSizeKey = None,
     epochs_key: o.EpochsKey = None,

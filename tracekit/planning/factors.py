@@ -185,6 +185,20 @@ def choose_factors(
     return tuple(on), notes
 
 
+def named_to_leave(leave: Names, only: Names, overrides: Mapping[str, str]) -> tuple[str, ...]:
+    """The factors that `--leave` names. `overrides` has the flag of each factor that was given a fixed value."""
+    names = [] if leave is None else _parse(leave, "--leave", FACTORS)
+    wanted = [] if only is None else _parse(only, "--only", FACTORS)
+    for factor in filter(FACTORS.__contains__, names):
+        if factor in wanted or factor in overrides:
+            flag = overrides.get(factor, "--only")
+            raise TracekitError(
+                f"--leave gives the factor {factor} to the app, and {flag} sets it. Drop one of the two."
+            )
+    others = [factor for factor in FACTORS if factor not in (*wanted, *overrides)]
+    return tuple(factor for factor in others if factor in names or "all" in names)
+
+
 def _parse(names: str | Sequence[str], flag: str, available: Sequence[str]) -> list[str]:
     text = names if isinstance(names, str) else ",".join(names) or "none"
     words = text.lower().replace("_", "-").replace(",", " ").split()

@@ -78,6 +78,8 @@ class Schedule:
     by_id: Ints
     size: int
     seed: int
+    imposed: bool = True
+    """If not, the app picks among those that are planned."""
 
     def picks(self, round: int, phase: Phase) -> tuple[Ints, Ints] | None:
         """The clients in rising order and their statuses, or `None` where the app chooses its own evaluators."""
@@ -99,6 +101,8 @@ class Schedule:
 
     def sizes(self, rounds: int) -> tuple[float, int]:
         """About how many turns `rounds` rounds have, and the most clients that any phase of them has."""
+        if not self.imposed:
+            return 0, 0
         if not self.recorded:
             return rounds * self.size, self.size
         last = int(self.listed[-1])

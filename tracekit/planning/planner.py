@@ -12,7 +12,16 @@ from tracekit.format import as_trace, fingerprint
 from tracekit.format.columns import Ints, Text
 from tracekit.format.trace import Trace
 from tracekit.planning import limits, scalars
-from tracekit.planning.factors import BATCH_SIZE, FACTORS, SCALARS, Names, Scalar, choose_factors, training_work
+from tracekit.planning.factors import (
+    BATCH_SIZE,
+    FACTORS,
+    SCALARS,
+    Names,
+    Scalar,
+    choose_factors,
+    named_to_leave,
+    training_work,
+)
 from tracekit.planning.fleet import Fleet, knows, read_fleet, resample
 from tracekit.planning.labels import Classes, LabelMap, check_classes, find_supply
 from tracekit.planning.mixes import evaluation_counts, lay_out, training_mixes
@@ -29,6 +38,7 @@ def plan(
     *,
     only: Names = None,
     exclude: Names = None,
+    leave: Names = None,
     rounds: int | None = None,
     seed: int | None = None,
     fraction: float | None = None,
@@ -49,6 +59,8 @@ def plan(
     ----------
     only, exclude
         Factors, as a sequence or a comma-separated string; also "all" or "none". By default, all that the trace has.
+    leave
+        Factors to leave to the app. With `app_values`, so are those that neither the trace nor the call has.
     rounds
         By default, up to the trace's last round. Past that, the recorded schedule starts over.
     seed
@@ -70,8 +82,7 @@ def plan(
     timing_from
         Another trace, from whose clients of the same ids the speeds are taken.
     app_values
-        For a replay into an app: its own value of each scalar factor, or None if it does not tell. It keeps those of
-        which neither the trace nor the call says anything.
+        For a replay into an app: its own value of each scalar factor, or None if it does not tell.
 
     Examples
     --------
@@ -92,7 +103,17 @@ def plan(
     flags = {name: f"--{name}" for name in fixed}
     if fraction is not None:
         flags["participation"] = "--fraction"
-    factors, notes = choose_factors(_available(trace, timed), only, exclude, flags)
+    available = _available(trace, timed)
+    settled = {**flags, "volume": "--scale"} if scale != 1 else flags
+    named = named_to_leave(leave, only, settled)
+    lacking = [name for name in FACTORS if app_values is not None and name not in (*available, *settled)]
+    left = tuple(name for name in FACTORS if name in (*named, *lacking))
+    factors, notes = choose_factors(available, only, exclude, flags)
+    factors = tuple(name for name in factors if name not in left)
+    if named:
+        notes.append(f"Left to the app: {', '.join(named)}.")
+    if "participation" in lacking and "participation" not in named:
+        notes.append("The trace does not say who trained when, so the app picks its clients.")
     _require("timing", factors, {"--deadline": deadline, "timing_from": timing_from})
     mode = _label_mode(trace, factors, labels)
     seed = default_seed(trace) if seed is None else int(seed)
@@ -107,6 +128,8 @@ def plan(
         notes.append(f"The fleet is {counted(clients, 'whole client')} drawn from the trace's {len(trace.ids):,}.")
     rounds = default_rounds(trace, picks["train"]) if rounds is None else int(rounds)
     schedule = make_schedule(trace, picks, fleet.roster, sources, fraction, seed, on="participation" in factors)
+    if "participation" in left:
+        schedule = replace(schedule, size=len(sources), imposed=False)
     limits.check_size(
         "The plan would have {} turns", schedule.sizes(rounds)[0], limits.MAX_TURNS, "Lower --rounds or --clients."
     )
@@ -118,12 +141,9 @@ def plan(
             "replayed. If the trace counts its rounds from 0, add 1 to each."
         )
 
-    kept = {
-        scalar: app_values.get(scalar.name)
-        for scalar in SCALARS
-        if app_values is not None and not (scalar.relative or scalar.name in fixed or knows(trace, scalar.field))
-    }
+    kept = {each: (app_values or {}).get(each.name) for each in SCALARS if each.name in left and not each.relative}
     planned, said = _scalar_values(fleet, factors, fixed, kept)
+    unrecorded = tuple(scalar for scalar in kept if not knows(trace, scalar.field))
     notes += said
     values = fleet.values
     common = scalars.common_volume(fleet, sum(classes[0].values()) if classes else scalars.SAMPLES)
@@ -164,7 +184,9 @@ def plan(
         schedule=schedule,
         clock=None,
         insisted=(*fixed, "volume") if scale != 1 else tuple(fixed),
+        left=left,
         kept=kept,
+        unrecorded=unrecorded,
         units={scalar: scalars.common_value(scalar, fleet) for scalar in planned if scalar.relative},
     )
     if "timing" not in factors:
@@ -175,14 +197,15 @@ def plan(
     speeds = read_speeds(timed, recorded, picks, common)
     # Evaluation that the plan leaves to the app still takes time, which then counts as the server's.
     phases = [speeds[phase] for phase in PHASES if phase == "train" or phase in schedule.recorded]
+    # What the trace lacks and the app keeps was the same in the recording, whose speeds rest on the defaults.
+    timed_values = {**result.values, **{scalar: planned[scalar] for scalar in unrecorded}}
     clock = Clock(
         speeds,
         *server_times(timed, phases, failures=bool(schedule.recorded) and deadline is None),
         roster=fleet.roster,
         sources=sources,
         work={
-            # What an app keeps was the same in the recording, whose speeds were worked out with the defaults.
-            "train": training_work({scalar.field: each for scalar, each in planned.items()}, sizes),
+            "train": training_work({scalar.field: each for scalar, each in timed_values.items()}, sizes),
             "evaluate": evaluation_work(recorded, row_sums(evaluate)),
         },
         scales_evaluation=recorded.mean(recorded.values["eval_volume"]) is not None,
@@ -257,7 +280,7 @@ def _scalar_values(
         common = fixed.get(scalar.name) or scalars.common_value(scalar, fleet)
         values[scalar] = scalars.scalar_values(scalar, fleet, common, on=is_on)
         unknown = np.isnan(fleet.values[scalar.field])
-        if scalar in kept:
+        if scalar in kept and unknown.all():
             notes.append(f"The trace has no {scalar.plural}, so the app keeps its own.")
         elif is_on or (unknown.all() and scalar.name not in fixed):
             notes += scalars.unknown_note(fleet, unknown, scalar.plural, f"{scalar.planned(common):,}")

@@ -48,8 +48,12 @@ class Plan:
     clock: Clock | None
     insisted: tuple[str, ...]
     """Factors whose common value the user chose, so that it must hold even if they are off."""
+    left: tuple[str, ...]
+    """Factors that are left to the app."""
     kept: Mapping[Scalar, float | None]
-    """Scalar factors of which neither the trace nor the user says anything, with the app's own value if it tells."""
+    """The scalar ones among those, unless they are relative, with the app's own value if it tells."""
+    unrecorded: tuple[Scalar, ...]
+    """The kept factors that the trace lacks."""
     units: Mapping[Scalar, float]
     """For each relative factor that is on, the value that stands for the workload's own."""
 
@@ -84,7 +88,10 @@ class Plan:
     @overload
     def turns(self, round: int, phase: Phase) -> list[Turn] | None: ...
     def turns(self, round: int, phase: Phase = "train") -> list[Turn] | None:
-        """Who is picked, and how that ends. `None` leaves the choice of evaluating clients to the app."""
+        """Who is picked, and how that ends. `None` leaves the choice of evaluating clients to the app.
+
+        If participation is left to the app, these are all the clients, each as its turn would end if it were picked.
+        """
         columns = self.turn_columns(round, phase)
         if columns is None:
             return None
@@ -143,6 +150,7 @@ class Plan:
             for array in group:
                 digest.update(b"" if array is None else np.append(array, -1).astype(np.float64).tobytes())
             digest.update(b";")
+        digest.update(",".join(self.left).encode())
         return digest.hexdigest()
 
     def to_trace(self) -> Trace:
@@ -189,7 +197,7 @@ def _rounds(plan: Plan) -> Table:
     """The table of rounds, with their turns, for a dry run."""
     numbers = range(1, plan.rounds + 1)
     parts: list[tuple[NDArray[Any], ...]] = [(np.zeros(0, np.int64),) * 5]
-    for number in numbers:
+    for number in numbers if plan.schedule.imposed else ():
         for code, phase in enumerate(PHASES):
             if turns := plan.turn_columns(number, phase):
                 size, seconds = len(turns[0]), turns[0][:0] if turns[2] is None else turns[2]
@@ -201,7 +209,7 @@ def _rounds(plan: Plan) -> Table:
         "status": Text(statuses.astype(np.int32), STATUSES),
     }
     columns: dict[str, Column] = {"round": Numbers(np.array(numbers, np.int64))}
-    if plan.clock:
+    if plan.clock and plan.schedule.imposed:
         entries["simulated_seconds"] = Numbers(seconds.astype(np.float64))
         columns["simulated_seconds"] = Numbers(np.array([plan.simulated_seconds(number) for number in numbers], float))
     offsets = offsets_of(np.bincount(rounds, minlength=plan.rounds))

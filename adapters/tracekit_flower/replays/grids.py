@@ -6,9 +6,11 @@ sits between the two.
 """
 
 import json
+import logging
 import os
 import random
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
@@ -27,6 +29,7 @@ from tracekit_flower.recorder.server.messages import phase_of, read_report, roun
 from tracekit_flower.replays.verification import Verification
 from tracekit_flower.replays.workload import add_assignment
 
+log = logging.getLogger("tracekit")
 _CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
 NO_EVALUATION = "No evaluate function registered"
 """What Flower raises in an app that only trains. Its server goes on, so a replay does too."""
@@ -43,11 +46,14 @@ class Participation:
         self.round = 0
         self.phase: Phase | None = None
         self.turns: dict[int, Turn] | None = None
-        """By node, for the phase in progress. None where the plan leaves the choice to the app."""
+        """By node, for the phase in progress. None where the plan has nothing to say about who takes part."""
+        self.imposed = plan.schedule.imposed
+        """Whether the `turns` are who must take part, and not only how each would fare."""
         self.substitutes: dict[str, Message] = {}
         """Replies that the server gets in place of the recorded ones, by the id of the message that they answer."""
         self.failure: ReplayError | None = None
-        self._counts_from_zero = False
+        self._counts_from_zero = self._has_overruled = False
+        self._draws = count()
 
     def fail(self, reason: str) -> None:
         """Note why the run must stop. It is raised by `check`, once the recorder has seen the replies."""
@@ -68,20 +74,26 @@ class Participation:
             )
             self.check()
         self.on_enter(round)
-        turns = self.plan.turns(round, phase) if round else None
+        turns = self.plan.turns(round, phase) if round and (self.imposed or self.plan.clock) else None
         self.turns = None if turns is None else {self.nodes[turn.client]: turn for turn in turns}
         self.round, self.phase = round, phase
         return True
 
-    def pick(self, size: int, during: tuple[int, Phase] | None) -> list[int]:
-        """The nodes for a sampler that wants `size` of them, `during` a round's phase if that is known."""
+    def pick(self, size: int, during: tuple[int, Phase] | None, among: Sequence[int] | None = None) -> list[int]:
+        """The nodes for a sampler that wants `size` of them, `during` a round's phase if that is known.
+
+        `among` are those that meet the app's criterion, which counts only if participation is left to it.
+        """
         self.check()
         if during:
             self.enter(*during)
-            if self.turns is not None:
+            if self.turns is not None and self.imposed:
                 return list(self.turns)
-        generator = random.Random(derive_seed(self.plan.seed, "app's pick", self.round))
-        return sorted(generator.sample(self.nodes, min(size, len(self.nodes))))
+        among = self.nodes if among is None or self.imposed else among
+        # An app that makes all its own picks may make several a round, and each is a new draw.
+        purpose = self.round if self.imposed else next(self._draws)
+        generator = random.Random(derive_seed(self.plan.seed, "app's pick", purpose))
+        return sorted(generator.sample(among, min(size, len(among))))
 
     def addressed(self, messages: Sequence[Message]) -> list[Message]:
         """`messages`, going to the plan's nodes. A server that picked by means of its own is overruled here."""
@@ -92,7 +104,7 @@ class Participation:
         number = self._round_of(messages[0], phase)
         is_new = self.enter(number, phase)
         nodes = {message.metadata.dst_node_id for message in messages}
-        if self.turns is None or (not is_new and nodes <= self.turns.keys()):
+        if self.turns is None or not self.imposed or (not is_new and nodes <= self.turns.keys()):
             return list(messages)
         if is_new and nodes == self.turns.keys():
             return sorted(messages, key=lambda message: self.plan.ids[self.clients[message.metadata.dst_node_id]])
@@ -102,10 +114,16 @@ class Participation:
         ):
             self.fail(
                 f"The factor participation did not take effect: in round {number} the server picked clients by means "
-                "of its own and wrote a message for each, so they cannot be sent to others. Have it pick with Flower's "
-                "sample_nodes or ClientManager.sample, or send one content to all its picks in one call."
+                "of its own and wrote a message for each, so they cannot be sent to others. Let it keep its picks with "
+                "--leave participation. Or have it pick with Flower's sample_nodes or ClientManager.sample, or send "
+                "one content to all its picks in one call."
             )
             self.check()
+        if not self._has_overruled:
+            self._has_overruled = True
+            log.warning(
+                "The app picks its own clients, and is overruled. To keep its picks, add --leave participation."
+            )
         kind, group = first.metadata.message_type, first.metadata.group_id
         return [Message(first.content, node, kind, group_id=group, ttl=first.metadata.ttl) for node in self.turns]
 
@@ -182,6 +200,7 @@ class DeliveryGrid(GridWrapper):
     def _prepare(self, messages: Iterable[Message]) -> tuple[list[Sent], list[Message]]:
         """The messages that go out, and the replies to those that do not."""
         run, live, staged = self.participation, [], []
+        messages = list(messages)
         for message in messages:
             node, phase = message.metadata.dst_node_id, phase_of(message)
             assignment = run.plan.assignment(run.clients[node], run.round)
@@ -192,16 +211,16 @@ class DeliveryGrid(GridWrapper):
                 staged.append(self._idle(message, assignment))
             else:
                 if phase == "train" and self._memory_checked_in != run.round:
-                    self._check_memory(message)
+                    self._check_memory(message, len(messages))
                 add_assignment(message, assignment)
                 live.append((message, assignment))
         return live, staged
 
-    def _check_memory(self, message: Message) -> None:
+    def _check_memory(self, message: Message, sent: int) -> None:
         """Stop if the round's replies would not fit. A strategy gets them all at once, each as large as the model."""
         run = self.participation
         self._memory_checked_in = run.round
-        clients = sum(turn.status == "ok" for turn in (run.turns or {}).values())
+        clients = sum(turn.status == "ok" for turn in (run.turns or {}).values()) if run.imposed else sent
         size = sum(len(array.data) for record in message.content.array_records.values() for array in record.values())
         if clients * size > _MEMORY * 3 / 4:
             run.fail(

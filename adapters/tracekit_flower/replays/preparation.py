@@ -44,7 +44,7 @@ def prepare(trace: Trace, settings: Settings, *, dry_run: bool = False) -> Prepa
         _refuse(settings, ["model", "device"], "the built-in workload, and --app replaces that")
         return _with_app(trace, settings, dry_run)
     keys = [f"{scalar.field}_key" for scalar in settings.named_keys()]
-    _refuse(settings, ["node_config", *keys, "allow_write"], "an app, so it needs --app")
+    _refuse(settings, ["leave", "node_config", *keys, "allow_write"], "an app, so it needs --app")
     return _built_in(trace, settings)
 
 

@@ -31,7 +31,7 @@ _rounds = logging.getLogger("tracekit.rounds")
 _rounds.setLevel(logging.DEBUG)
 OnStart = Callable[[Prepared], object] | None
 RUNTIMES = ("superlink", "grpc")
-_NOT_DEPLOYED = ("app", "engine", "ray_address", "deadline", "timing_from", "exclude")
+_NOT_DEPLOYED = ("app", "engine", "ray_address", "deadline", "timing_from", "exclude", "leave")
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def planned_sampling(participation: Participation) -> Iterator[None]:
 
     def sample(self: SimpleClientManager, num_clients: int, min_num_clients: Any = None, criterion: Any = None) -> Any:
         self.wait_for(len(participation.nodes))
-        return [self.clients[str(node)] for node in participation.pick(num_clients, _configuring.get())]
+        among = criterion and [node for node in participation.nodes if criterion.select(self.clients[str(node)])]
+        return [self.clients[str(node)] for node in participation.pick(num_clients, _configuring.get(), among)]
 
     def in_order(ask_all: Callable[..., Any]) -> Callable[..., Any]:
         # The legacy server gathers results in a set, whose order changes the sum, and swallows exceptions.

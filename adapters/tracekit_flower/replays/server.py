@@ -101,7 +101,7 @@ def serve_to(
 
 def _on_the_clock(plan: Plan, fields: Fields) -> Fields:
     """A round's `fields` with its simulated times, if the plan has a clock."""
-    if "timing" not in plan.factors or not 0 < fields["round"] <= plan.rounds:
+    if plan.clock is None or not 0 < fields["round"] <= plan.rounds:
         return fields
     round = Round(**fields)
     phases = [phase for phase in PHASES if phase == "train" or as_planned(plan, round, phase)]
@@ -113,7 +113,6 @@ def _on_the_clock(plan: Plan, fields: Fields) -> Fields:
     entries = [
         {**entry, "simulated_seconds": seconds.get((entry["id"], entry["phase"]))} for entry in fields["clients"]
     ]
-    total = plan.simulated_seconds(round.round) or 0
-    if "evaluate" not in phases:  # The app left it out, so nobody waited for it.
-        total -= max((turn.simulated_seconds or 0 for turn in plan.turns(round.round, "evaluate") or ()), default=0)
+    waits = [[each["simulated_seconds"] or 0 for each in entries if each["phase"] == phase] for phase in phases]
+    total = plan.clock.server_seconds(round.round) + sum(max(each, default=0) for each in waits)
     return {**fields, "clients": entries, "simulated_seconds": total}

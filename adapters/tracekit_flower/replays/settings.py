@@ -20,6 +20,8 @@ class Settings:
     """The factors to replay, or "none". The default is every factor that the trace has."""
     exclude: str | Sequence[str] | None = None
     """Factors to leave out."""
+    leave: str | Sequence[str] | None = None
+    """Factors to leave to the app, as are all those that the trace lacks."""
     rounds: int | None = None
     seed: int | None = None
     """The seed of samples, shuffles and sampling. The default is never the trace's own."""

@@ -262,9 +262,9 @@ class Verification:
         if entry.phase == "evaluate":
             samples = turn.exact.get("volume", entry.weight) if clock.scales_evaluation else 1
             return math.nan if samples is None else samples
-        # What is left to the app is as it was in the recording, for which the clock assumed these.
+        # What only the app knows is as it was in the recording, for which the clock assumed these.
         values = {
-            scalar.field: scalar.default if scalar in self.plan.kept else turn.exact.get(scalar.name, math.nan)
+            scalar.field: scalar.default if scalar in self.plan.unrecorded else turn.exact.get(scalar.name, math.nan)
             for scalar in self.plan.values
         }
         return float(training_work(values, turn.exact.get("volume", math.nan)))
@@ -302,7 +302,10 @@ def as_planned(plan: Plan, round: Round, phase: Phase) -> bool:
 
 def _statuses(plan: Plan, round: Round, phase: Phase) -> tuple[dict[str, Status], dict[str, Status]]:
     planned = {plan.ids[turn.client]: turn.status for turn in plan.turns(round.round, phase) or ()}
-    return planned, {entry.id: entry.status for entry in round.clients if entry.phase == phase}
+    found = {entry.id: entry.status for entry in round.clients if entry.phase == phase}
+    if planned and not plan.schedule.imposed:
+        planned = {name: planned[name] for name in found}
+    return planned, found
 
 
 def _may_agree(factor: str, found: Any, wanted: Any, volume: int, *, partial: bool) -> bool:

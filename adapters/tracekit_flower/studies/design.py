@@ -9,7 +9,7 @@ from tracekit.errors import TracekitError
 from tracekit.format import fingerprint
 from tracekit.format.trace import Trace
 from tracekit.planning import FACTORS, available_factors, plan
-from tracekit.planning.factors import SCALARS, Names, choose_factors
+from tracekit.planning.factors import SCALARS, Names, choose_factors, named_to_leave
 from tracekit.planning.fleet import knows
 from tracekit.seeds import derive_seed
 from tracekit.study.arms import REFERENCE, Arm, Variation, chosen_arms, factor_arms
@@ -69,6 +69,8 @@ def arms_for_factors(traces: Sequence[Trace], settings: Settings, wanted: Names)
         log.warning("Not every trace has %s, so the study leaves that out.", ", ".join(partly))
     available = [factor for factor in FACTORS if factor in set.intersection(*each)]
     factors, _ = choose_factors(available, settings.only, settings.exclude, {})
+    left = named_to_leave(settings.leave, settings.only, {})
+    factors = tuple(factor for factor in factors if factor not in left)
     if settings.deadline is None:
         # With no deadline the clock changes nothing that a metric could show.
         factors = tuple(factor for factor in factors if factor != "timing")
@@ -138,7 +140,8 @@ class Design:
         model_seed = other_seed(trace, pair.seed, "model") if arm.fresh_model else pair.model_seed
         settings = replace(Settings(**arm.settings(vars(self.settings))), seed=seed, model_seed=model_seed)
         prepared, classes, key = self._prepare(pair.source, settings)
-        made = plan(trace, classes=classes, **plan_options(replace(settings, rounds=prepared.plan.rounds)))
+        options = plan_options(replace(settings, rounds=prepared.plan.rounds))
+        made = plan(trace, classes=classes, app_values={} if settings.app else None, **options)
         # What an app's own defaults stand in for is noted rightly by the plan that was prepared with them.
         notes = prepared.plan.notes if settings.app else made.notes
         return Cell(digest(key, made.parent, made.digest(), model_seed), made.rounds, vars(settings), notes)

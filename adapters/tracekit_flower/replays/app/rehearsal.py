@@ -273,7 +273,7 @@ class _AnyNodes:
 
     nodes: list[int]
 
-    def pick(self, size: int, asked_for: object) -> list[int]:
+    def pick(self, size: int, *_: object) -> list[int]:
         return self.nodes[: max(size, 1)]
 
     def check(self) -> None:
