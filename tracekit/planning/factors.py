@@ -15,16 +15,16 @@ Names = str | Sequence[str] | None
 
 
 class KeyNames(NamedTuple):
-    """What apps call a setting in their configs. The patterns match names in lower case without `-` and `_`."""
+    """What apps call a setting. The regular expressions see a key in lower case, without `-` and `_`."""
 
     standard: str
     """The name in Flower's own apps."""
     clear: str
-    """Names that say that the setting is the clients'."""
+    """Matches names that can only mean the clients' setting, such as `localepochs`."""
     plain: str
-    """Names that do not, and so depend on their table."""
+    """Matches names that mean it unless their table is about something else, such as `epochs`."""
     noun: str
-    """What the name of any such quantity has in it, whoever's it is."""
+    """Is found in look-alikes too, such as `warmupepochs`, whose values are then not mistaken for this one."""
 
 
 def _equal(found: float, planned: float, volume: int) -> bool:
@@ -37,7 +37,7 @@ class Scalar:
 
     name: str
     field: str
-    """The field of `schema.Profile` that records it. If the factor has flags, also the keyword of the first."""
+    """The field of `schema.Profile` that records it."""
     noun: str
     plural: str
     phrase: str
@@ -50,7 +50,7 @@ class Scalar:
     agrees: Callable[[float, float, int], bool] = _equal
     """Whether a client with this many samples may report `found` when it follows the plan."""
     has_flags: bool = False
-    """Whether `--NAME` gives everyone one value, and `--NAME-key` names an app's key for it."""
+    """Whether it has the options `--NAME` and `--NAME-key`, whose keywords are `FIELD` and `FIELD_key`."""
     relative: bool = False
     """Whether an assignment has a multiple of the workload's own value, with 1 for the value when off.
 

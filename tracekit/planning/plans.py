@@ -47,15 +47,15 @@ class Plan:
     schedule: Schedule
     clock: Clock | None
     insisted: tuple[str, ...]
-    """Factors whose common value the user chose, so that it must hold even if they are off."""
+    """Factors that a flag such as `--epochs` or `--scale` sets. They are verified even if they are off."""
     left: tuple[str, ...]
     """Factors that are left to the app."""
     kept: Mapping[Scalar, float | None]
-    """The scalar ones among those, unless they are relative, with the app's own value if it tells."""
+    """The app's own value of each scalar factor in `left` (None if unknown), except for relative ones."""
     unrecorded: tuple[Scalar, ...]
     """The kept factors that the trace lacks."""
     units: Mapping[Scalar, float]
-    """For each relative factor that is on, the value that stands for the workload's own."""
+    """For each relative factor that is on, the fleet's median. An assignment has the client's value over that."""
 
     @property
     def ids(self) -> Sequence[str]:

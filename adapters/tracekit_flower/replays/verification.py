@@ -70,6 +70,7 @@ class Verification:
         self._unsteered = bool(workload.advice("steering"))
         self._turns: dict[tuple[int, Phase, str], _Observed] = {}
         self._closed = 0
+        self._units: dict[Scalar, tuple[float, set[float]]] = {}
         self._seen: set[str] = set()
         self._unseen: set[str] = set()
         self._noted: set[str] = set()
@@ -212,7 +213,12 @@ class Verification:
                 had, its, planned = map(scalar.phrase.format, (found, known[first].found[name], wanted))
                 seen = f"client {client} had {had}, and beside client {first} with {its} the plan has {planned}"
                 raise ReplayError(f"{self._failed([name], number, seen)}\n{self.workload.advice(name)}")
-        if len({turn.found[name] for turn in known.values()}) > 1:
+        # With one client a round, the multiples show only in a unit that holds from round to round.
+        earlier_unit, multiples = self._units.get(scalar, (unit, set()))
+        multiples = multiples if scalar.agrees(unit, earlier_unit, 0) else set()
+        multiples |= {turn.planned[name] for turn in known.values()}
+        self._units[scalar] = unit, multiples
+        if unit and not scalar.agrees(min(multiples), max(multiples), 0):
             self._seen.add(name)
 
     def _check_data(self, number: int, entry: ClientRound, turn: _Observed) -> None:
@@ -291,6 +297,8 @@ def explain_unverified(plan: Plan, workload: Workload, factors: Sequence[str]) -
         return
     for factor in factors:
         advice = _UNTIMED if factor == "timing" else workload.advice(factor)
+        if any(factor == scalar.name for scalar in plan.units):
+            advice = "That takes clients with different values in one round, each of which shows or declares its own."
         log.warning("The factor %s is unverified: it could not be observed in full. %s", factor, advice)
 
 

@@ -158,3 +158,13 @@ def test_each_clients_optimizer_gets_its_multiple_of_the_rate(monkeypatch):
     expected = [0.004 * site["learning_rate"] / median for site in SITES]
     assert sorted(rates) == pytest.approx(expected)
     assert [client.learning_rate for client in result.clients] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("follows", [True, False])
+def test_rates_are_verified_from_round_to_round_when_clients_train_alone(monkeypatch, follows):
+    if not follows:
+        job = builtin.Job
+        monkeypatch.setattr(builtin, "Job", lambda **fields: job(**{**fields, "learning_rate": 0.001}))
+    trace = Trace(SITES, [{"round": n, "clients": [{"id": SITES[n % 3]["id"]}]} for n in range(1, 7)])
+    run = replay(trace, **QUICK).run
+    assert ("learning-rate" in run.factors, "learning-rate" in run.unverified_factors) == (follows, not follows)
