@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,15 @@ def counted(count: int, noun: str) -> str:
     ('1 round', '1,200 clients')
     """
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def squeezed(name: str) -> str:
+    """What names are compared by, whatever their style.
+
+    >>> squeezed("Local_Epochs"), squeezed("local-epochs")
+    ('localepochs', 'localepochs')
+    """
+    return re.sub(r"[-_ ]", "", name.lower())
 
 
 def shortened(text: str, width: int) -> str:

@@ -83,6 +83,16 @@ def handling() -> tuple[ClientApp, Context] | None:
     return None
 
 
+def serving() -> tuple[Any, Context] | None:
+    """The Grid and the context of the ServerApp that is running on this thread. Flower shows a strategy no context."""
+    from flwr.serverapp import ServerApp
+
+    for frame in frames():
+        if frame.f_code is ServerApp.__call__.__code__:
+            return frame.f_locals["grid"], frame.f_locals["context"]
+    return None
+
+
 def client_on_stack() -> Any:
     """The client whose method, usually `__init__`, is running on this thread."""
     owners = (frame.f_locals.get("self") for frame in frames() if frame.f_code.co_varnames[:1] == ("self",))

@@ -87,12 +87,15 @@ def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bo
     if as_json:
         fields = run.model_dump(include={"factors", "unverified_factors", "workload", "dataset", "seed", "model_seed"})
         figures = {"label_skew": skews, "simulated_seconds": simulated, "last": last}
+        fields["differences"] = served.differences
         print_json({"output": str(path), **fields, **figures, "diff": found and found.to_dict()})
         return
     out.print(f"Wrote {plain(path)}.", soft_wrap=True)
     if trained and run.factors is not None:
         unverified = f" Unverified: {', '.join(run.unverified_factors)}." if run.unverified_factors else ""
         line(f"Factors applied and verified: {', '.join(run.factors) or 'none'}.{unverified}")
+    for sentence in served.differences if trained else ():
+        line(sentence, "yellow")
     if idle := int((~result.client_table.columns["volume"].mask).sum()):
         line(f"The values of {counted(idle, 'client')} that never trained, or did not report them, are unknown in it.")
     elif None not in skews.values():

@@ -27,7 +27,10 @@ class Assignment:
     seed: int
     """The replay's seed, the same for every client."""
     values: Mapping[str, Any]
-    """The scalar factors' values by field. That of a relative factor is a multiple, and is there only if it is on."""
+    """The scalar factors' values by field. That of a relative factor is a multiple, and is there only if it is on.
+
+    With them are the client's `optimizer` and `accumulation`, where the plan has them.
+    """
     train: Share
     evaluate: Share
 

@@ -60,6 +60,8 @@ class Fleet:
     """Profile fields; `held`, the share of the run for which a row holds; and the flags `suppressed` and `inexact`."""
     counts: csr_array
     eval_counts: csr_array
+    optimizers: Sequence[str]
+    """The names for which the value `optimizer` has positions."""
 
     def mean(self, values: Floats) -> float | None:
         """The mean over clients and rounds of the values that are known."""
@@ -101,7 +103,11 @@ def read_fleet(trace: Trace) -> Fleet:
     values["suppressed"] = ((origins == 1) | (floors & (origins == 0))) * 1.0
     last = max(1, int(since.max()), int(trace.round_table.numbers("round").values.max(initial=0)))
     values["held"] = _held(roster, last)
-    return Fleet(roster, labels, values, counts["label_counts"], counts["eval_label_counts"])
+    texts = [table.text("optimizer") for table in tables]
+    optimizers = sorted({text.names[code] for text in texts for code in np.unique(text.codes[text.mask])})
+    codes = np.concatenate([text.positions_in(optimizers) for text in texts])[order]
+    values["optimizer"] = np.where(codes < 0, np.nan, codes)
+    return Fleet(roster, labels, values, counts["label_counts"], counts["eval_label_counts"], optimizers)
 
 
 def count_columns(counts: csr_array, labels: Sequence[str], prefix: str = "") -> dict[str, Column]:

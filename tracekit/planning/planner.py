@@ -25,6 +25,7 @@ from tracekit.planning.factors import (
 from tracekit.planning.fleet import Fleet, knows, read_fleet, resample
 from tracekit.planning.labels import Classes, LabelMap, check_classes, find_supply
 from tracekit.planning.mixes import evaluation_counts, lay_out, training_mixes
+from tracekit.planning.optimization import Optimization
 from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks, trained_in_round_0
 from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import Floats, row_sums
@@ -151,8 +152,6 @@ def plan(
     unknown = np.isnan(values["volume"])
     if "volume" in factors or unknown.all():
         notes += scalars.unknown_note(fleet, unknown, "volumes", f"{max(common * scale, common > 0):,.0f} samples")
-    if BATCH_SIZE.name in factors and (values["accumulation"] > 1).any():
-        notes.append("Some clients accumulate gradients. Their batch sizes are replayed, but the accumulation is not.")
 
     # A client without a mix of its own gets the pooled one, which has every label.
     own = np.fmax(np.diff(fleet.counts.indptr), values["distinct_labels"]) * (mode is not None)
@@ -169,6 +168,7 @@ def plan(
     first_rounds = schedule.first_rounds(rounds)
     places = np.argsort(np.argsort(first_rounds[schedule.by_id], kind="stable"))[fleet.roster.owner]
     shares = lay_out(train, places)
+    own_batches = BATCH_SIZE.name in factors or BATCH_SIZE.name not in (*available, *fixed, *named)
     result = Plan(
         factors=factors,
         seed=seed,
@@ -178,6 +178,7 @@ def plan(
         roster=fleet.roster,
         supply=supply,
         values=planned | {scalar: np.full(len(sizes), own) for scalar, own in kept.items() if own},
+        optimization=Optimization.of(fleet, with_accumulation=own_batches),
         train=shares,
         evaluate=lay_out(evaluate, places),
         evaluation_recorded=knows(trace, "eval_volume", "eval_label_counts"),

@@ -20,6 +20,7 @@ from tracekit.planning.factors import EPOCHS, Scalar
 from tracekit.planning.fleet import Roster, count_columns, matches
 from tracekit.planning.labels import Supply
 from tracekit.planning.mixes import Shares
+from tracekit.planning.optimization import Optimization
 from tracekit.planning.participation import PHASES, STATUSES, Schedule
 from tracekit.planning.rounding import Floats, row_sums
 from tracekit.planning.timing import Clock
@@ -41,6 +42,7 @@ class Plan:
     supply: Supply
     values: Mapping[Scalar, Floats]
     """Each row's value of the scalar factors."""
+    optimization: Optimization
     train: Shares
     evaluate: Shares
     evaluation_recorded: bool
@@ -78,7 +80,8 @@ class Plan:
             values={
                 scalar.field: scalar.planned(values[row] / self.units.get(scalar, 1))
                 for scalar, values in self.values.items()
-            },
+            }
+            | self.optimization.at(row),
             train=self.train.of(row, self.supply.classes),
             evaluate=self.evaluate.of(row, self.supply.classes),
         )
@@ -141,7 +144,7 @@ class Plan:
 
     def digest(self) -> str:
         """Equal for two plans that make the same clients train on the same samples in the same rounds."""
-        arrays = [self.roster.owner, self.roster.since, *self.values.values()]
+        arrays = [self.roster.owner, self.roster.since, *self.values.values(), self.optimization.accumulation]
         for shares in (self.train, self.evaluate):
             arrays += [shares.counts.indptr, shares.counts.indices, shares.counts.data, shares.starts]
         digest = hashlib.blake2b(json.dumps([self.seed, self.rounds, self.ids, self.label_map]).encode())

@@ -22,6 +22,7 @@ from tracekit.errors import TracekitError, public
 from tracekit.files import PathLike
 from tracekit.patches import Shared
 from tracekit.wording import counted
+from tracekit_flower import compat
 from tracekit_flower.hooks import Proceed, ServerLoop, Subscriber, subscribed
 from tracekit_flower.recorder.client import record_client
 from tracekit_flower.recorder.server.grid import has_simulated_clients, is_simulated
@@ -96,7 +97,7 @@ class ServerRecording:
     @contextmanager
     def on_grid(self, grid: Grid, config: Mapping[str, Any]) -> Iterator[Grid]:
         """Record the run inside the block, which is given the Grid to use."""
-        with self.running(is_simulated(grid), config, getattr(grid.run, "fab_id", None)) as recorder:
+        with self.running(is_simulated(grid), config, _app_of(grid)) as recorder:
             yield recorder.grid(grid, roll_call=self.options.roll_call)
 
     @contextmanager
@@ -123,6 +124,11 @@ class ServerRecording:
                 elif sink.saved_rounds or not never_opened:
                     log.warning("%s", unwritten(str(sink.path), sink.reason, sink.saved_rounds))
                 self.tell(recorder, sink, False)
+
+
+def _app_of(grid: Grid | None) -> str | None:
+    """The name of the app that `grid` serves, if Flower knows it."""
+    return getattr(grid.run, "fab_id", None) if grid else None
 
 
 def unwritten(path: str, reason: str, saved: int) -> str:
@@ -159,12 +165,15 @@ class _MarkedStrategies(Subscriber):
         recording = next((_marked[id(layer)] for layer in layers(loop.strategy) if id(layer) in _marked), None)
         if recording is None or own_watcher() is not None:
             return proceed()
+        grid, context = compat.serving() or (None, None)
+        config = context.run_config if context else {}
         with ExitStack() as stack:
             if isinstance(loop.owner, Server):
                 manager = loop.owner.client_manager()
-                stack.enter_context(recording.running(has_simulated_clients(manager), {}, None)).watch_proxies(manager)
+                running = recording.running(has_simulated_clients(manager), config, _app_of(grid))
+                stack.enter_context(running).watch_proxies(manager)
             elif loop.arguments.get("grid") is not None:
-                config = {} if isinstance(loop.owner, Strategy) else loop.arguments["context"].run_config
+                config = config if isinstance(loop.owner, Strategy) else loop.arguments["context"].run_config
                 loop.arguments["grid"] = stack.enter_context(recording.on_grid(loop.arguments["grid"], config))
             return proceed()
 

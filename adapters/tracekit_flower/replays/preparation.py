@@ -13,8 +13,9 @@ from tracekit.planning.limits import check_whole
 from tracekit_flower.config import parse_overrides
 from tracekit_flower.engines import usable_cores
 from tracekit_flower.replays.builtin import DEFAULTS, BuiltinWorkload
+from tracekit_flower.replays.differences import Differences, of_built_in
 from tracekit_flower.replays.settings import Settings
-from tracekit_flower.replays.strategies import parse_strategy
+from tracekit_flower.replays.strategies import parse_strategy, recorded_choice
 from tracekit_flower.replays.workload import Workload
 from tracekit_torch import DATA_NAMES, MODELS, Setup, check_device, default_device
 
@@ -32,6 +33,7 @@ class Prepared:
     plan: Plan
     model_seed: int
     workers: int | None
+    differences: Differences
     app: "AppWorkload | None" = None
     """The workload again, if it is the user's app."""
 
@@ -65,7 +67,8 @@ def _built_in(trace: Trace, settings: Settings) -> Prepared:
     is_own = trace.run.workload in MODELS
     known = trace.run.config if is_own else {}
     config = {key: default if known.get(key) is None else known[key] for key, default in DEFAULTS.items()}
-    strategy = parse_strategy(settings.strategy or str(known.get("strategy") or "fedavg"))
+    recorded = known.get("strategy") or recorded_choice(trace.run.strategy, trace.run.config)
+    strategy = parse_strategy(settings.strategy or str(recorded or "fedavg"))
     device = settings.device or default_device()
     check_device(device)
     model = settings.model or (trace.run.workload if is_own else "cnn")
@@ -76,7 +79,8 @@ def _built_in(trace: Trace, settings: Settings) -> Prepared:
     result = plan(trace, classes=workload.classes(), **plan_options(settings))
     # One process feeds a GPU best, since it can then train a round's clients together.
     workers = settings.workers or (None if device == "cpu" else 1)
-    return Prepared(workload.fitted(result), result, seed, workers)
+    differences = of_built_in(trace, result, workload.describe(), is_own=is_own)
+    return Prepared(workload.fitted(result), result, seed, workers, differences)
 
 
 def _with_app(trace: Trace, settings: Settings, dry_run: bool) -> Prepared:
@@ -91,8 +95,7 @@ def _with_app(trace: Trace, settings: Settings, dry_run: bool) -> Prepared:
     if settings.rounds is None and not len(trace.rounds):
         settings = replace(settings, rounds=workload.rounds)
     result = plan(trace, classes=workload.classes(), app_values=workload.own_values(), **plan_options(settings))
-    result = replace(result, notes=(*result.notes, *workload.notes(trace.run)))
-    return Prepared(workload, result, seed, settings.workers, workload)
+    return Prepared(workload, result, seed, settings.workers, workload.differences(trace), workload)
 
 
 def _data(trace: Trace, settings: Settings) -> str:

@@ -1,7 +1,7 @@
 """`replay` and `deploy`: the same plan and the same app, on a simulation's engine or on a real deployment's."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -102,7 +102,9 @@ def replay(
     """
     options = Settings.of("replay", settings)
     target = None if output is None else Output.checked(output, force, trace, options)
-    return run_replay(as_trace(trace), options, target, dry_run=dry_run, on_start=on_start, on_round=on_round).trace
+    served = run_replay(as_trace(trace), options, target, dry_run=dry_run, on_start=on_start, on_round=on_round)
+    _warn_of(() if dry_run else served.differences)
+    return served.trace
 
 
 def run_replay(
@@ -122,7 +124,7 @@ def run_replay(
     if dry_run:
         planned = prepared.plan.to_trace()
         path = save(planned, output.path, output.replaced, numbered=not output.replaced) if output else None
-        return Served(planned, path, None, None)
+        return Served(planned, path, None, None, tuple(prepared.differences.before(prepared.plan)))
     address = settings.ray_address
     engine = "flower" if address else settings.engine
     served = execute(prepared, engine, output, ray_address=address, on_start=on_start, on_round=on_round)
@@ -148,7 +150,9 @@ def deploy(
     """
     options = Settings.of("deploy", settings, without=_NOT_DEPLOYED)
     target = None if output is None else Output.checked(output, force, trace, options)
-    return run_deployment(as_trace(trace), options, target, runtime, on_start=on_start, on_round=on_round).trace
+    served = run_deployment(as_trace(trace), options, target, runtime, on_start=on_start, on_round=on_round)
+    _warn_of(served.differences)
+    return served.trace
 
 
 def run_deployment(
@@ -197,7 +201,7 @@ def execute(
         if output and path and path != output.path and output.replaced:
             move(path, output.path)
             path = output.path
-        return replace(served, path=path)
+        return replace(served, path=path, differences=tuple(prepared.differences.after(prepared.plan, served.trace)))
     finally:
         if prepared.app:
             prepared.app.collect(Path(f"{(path or Path('replay')).with_suffix('')}-files").absolute())
@@ -237,10 +241,17 @@ def announce(prepared: Prepared, verb: str) -> None:
     plan, about = prepared.plan, prepared.workload.describe()
     data = f" on {about['dataset']}" if about.get("dataset") else ""
     size = f"{counted(len(plan.ids), 'client')} for {counted(plan.rounds, 'round')}"
-    log.info("%s %s: %s%s, seed %s.", verb, size, about.get("workload"), data, plan.seed)
+    strategy = f" with {name}" if (name := prepared.differences.expected.strategy) else ""
+    log.info("%s %s: %s%s%s, seed %s.", verb, size, about.get("workload"), data, strategy, plan.seed)
     log.info("Factors: %s.", ", ".join(plan.factors) or "none (blind)")
     for note in plan.notes:
         log.info("%s", note)
+    _warn_of(prepared.differences.before(plan))
+
+
+def _warn_of(differences: Sequence[str]) -> None:
+    for sentence in differences:
+        log.warning("%s", sentence)
 
 
 def _log_round(round: Round) -> None:

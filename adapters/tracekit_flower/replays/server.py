@@ -36,6 +36,8 @@ class Served:
     result: object
     """What the workload returned: for the built-in one, the final model."""
     stopped_by: BaseException | None
+    differences: tuple[str, ...] = ()
+    """What differed from the recording, in sentences."""
 
     @classmethod
     def of(cls, sink: Sink, result: object, stopped_by: BaseException | None) -> "Served":

@@ -12,7 +12,7 @@ from flwr.app import Message
 from pydantic import TypeAdapter, ValidationError
 
 from tracekit.errors import ReplayError, TracekitError
-from tracekit.wording import counted
+from tracekit.wording import counted, squeezed
 
 log = logging.getLogger("tracekit")
 _ALIASES = {"mu": "proximal_mu"}
@@ -57,7 +57,7 @@ class StrategyChoice:
             raise TracekitError(f"Flower's {api} has no strategy {self.name!r}. Choose from: {', '.join(classes)}.")
         parameters = inspect.signature(classes[self.name]).parameters
         arguments = {key: value for key, value in kept.items() if key in parameters}
-        arguments.update({key: self._typed(key, parameters) for key in self.options})
+        arguments.update({key: self.typed(key, parameters) for key in self.options})
         for key in parameters.keys() - arguments.keys():
             if parameters[key].default is inspect.Parameter.empty and parameters[key].annotation in _PLAIN_TYPES:
                 raise TracekitError(f"{self.name} needs a value for {key}, as in --strategy {self.name}:{key}=VALUE.")
@@ -69,7 +69,8 @@ class StrategyChoice:
             strategy.aggregate_train = _warning_of_skips(strategy.aggregate_train, self.name)
         return strategy
 
-    def _typed(self, key: str, parameters: Mapping[str, inspect.Parameter]) -> Any:
+    def typed(self, key: str, parameters: Mapping[str, inspect.Parameter]) -> Any:
+        """The value of the option `key`, for a class that has these `parameters`."""
         types = {name: parameter.annotation for name, parameter in parameters.items()}
         usable = [name for name, kind in types.items() if any(kind in (plain, plain | None) for plain in _PLAIN_TYPES)]
         # Who takes part is the plan's business, so a strategy's own sampling options would be ignored.
@@ -124,6 +125,61 @@ def parse_strategy(text: str) -> StrategyChoice:
         if not usable:
             raise TracekitError("fedprox needs a weight of 0 or more for its proximal term, as in fedprox:mu=0.1.")
     return choice
+
+
+def recorded_choice(strategy: str | None, config: Mapping[str, Any]) -> StrategyChoice | None:
+    """A trace's strategy, if it is one of Flower's and the trace's run `config` has all of its options."""
+    name, options = _recorded(_innermost(strategy or ""), config)
+    if options is None or None in options.values() or name.startswith("fedxgb"):
+        return None
+    try:
+        choice = parse_strategy(str(StrategyChoice(name, {key: str(value) for key, value in options.items()})))
+        for key in options:
+            choice.typed(key, inspect.signature(_classes(legacy=False)[name]).parameters)
+    except TracekitError:
+        return None
+    return choice
+
+
+def how_to_replay(strategy: str, config: Mapping[str, Any], flag: str | None = None) -> str:
+    """A sentence on how to get a trace's strategy into a replay, by its run `config` unless its `flag` is known."""
+    name, options = _recorded(strategy, config)
+    if flag:
+        return f"To replay what was recorded, pass --strategy {flag}."
+    if options is None or name.startswith("fedxgb"):
+        return "To replay what was recorded, use --app with the app that has that strategy."
+    choice = StrategyChoice(name, {key: "VALUE" if value is None else str(value) for key, value in options.items()})
+    lacking = " The trace does not have those values." if None in options.values() else ""
+    return f"To replay what was recorded, pass --strategy {choice}.{lacking}"
+
+
+def swapped_name(own: str | None, choice: StrategyChoice) -> str:
+    """What a trace will call the app's strategy `own` once `choice` is in its place."""
+    name = (_classes(legacy=True) | _classes(legacy=False))[choice.name].__name__
+    wrappers = (own or "").split("(")[:-1]
+    return "(".join([*wrappers, name]) + ")" * len(wrappers)
+
+
+def _innermost(strategy: str) -> str:
+    return strategy.rstrip(")").rpartition("(")[2]
+
+
+def _recorded(strategy: str, config: Mapping[str, Any]) -> tuple[str, dict[str, Any] | None]:
+    """A strategy's name for `--strategy` and, if it is Flower's, its numeric options: from `config`, or else None."""
+    name = squeezed(strategy)
+    kind = _classes(legacy=False).get(name)
+    if kind is None:
+        return name, None
+    options: dict[str, Any] = {}
+    for key, parameter in inspect.signature(kind).parameters.items():
+        if parameter.annotation in (int, float) and not key.startswith(_KEPT):
+            names = [key, *(alias for alias, full in _ALIASES.items() if full == key)]
+            # A name as short as `beta` or `mu` may be anything's, unless the strategy's name is with it.
+            spellings = {squeezed(f"{table}{each}") for each in names for table in (name, f"{name}.", "strategy.")}
+            spellings |= {squeezed(key)} if "_" in key else set()
+            values = {value for given, value in config.items() if squeezed(given) in spellings}
+            options[key] = values.pop() if len(values) == 1 else None
+    return name, options
 
 
 def swapped(own: Any, choice: StrategyChoice, legacy: bool, parameters: Callable[[], Any] | None = None) -> Any:

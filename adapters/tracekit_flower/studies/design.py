@@ -144,6 +144,7 @@ class Design:
         made = plan(trace, classes=classes, app_values={} if settings.app else None, **options)
         # What an app's own defaults stand in for is noted rightly by the plan that was prepared with them.
         notes = prepared.plan.notes if settings.app else made.notes
+        notes = (*notes, *prepared.differences.before(made))
         return Cell(digest(key, made.parent, made.digest(), model_seed), made.rounds, vars(settings), notes)
 
     def described(self, source: int, arm: Arm) -> dict[str, Any]:

@@ -98,7 +98,7 @@ class StrategyWatcher(Subscriber):
                 self.rounds.notice_privacy(f"its strategy {type(layer).__name__}")
             attributes = getattr(layer, "__dict__", {}).items()
             self.rounds.look_for_privacy({name: value for name, value in attributes if isinstance(value, int | float)})
-        self._on_strategy("(".join(type(layer).__name__ for layer in found) + ")" * (len(found) - 1))
+        self._on_strategy(name_of(strategy))
 
     def _before(self, step: Step) -> None:
         if not self.saw_strategy:
@@ -183,6 +183,12 @@ def layers(strategy: object) -> list[Any]:
         found.append(strategy)
         strategy = getattr(strategy, "__dict__", {}).get("strategy")
     return found
+
+
+def name_of(strategy: object) -> str:
+    """What a trace calls a strategy: `FedAvg`, or `Wrapper(FedAvg)`."""
+    found = layers(strategy)
+    return "(".join(type(layer).__name__ for layer in found) + ")" * (len(found) - 1)
 
 
 def _metrics(result: Any, *, with_loss: bool) -> Mapping[Any, Any]:

@@ -4,8 +4,8 @@ import copy
 import difflib
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flwr.app import Context, Message
@@ -14,10 +14,13 @@ from tracekit.errors import TracekitError
 from tracekit.format.trace import Trace
 from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import BATCH_SIZE, SCALARS, Scalar
+from tracekit.planning.fleet import knows
+from tracekit.schema import Run
 from tracekit_flower.config import Config, NodeConfigs, parse_overrides, partition_ids, read_node_configs
 from tracekit_flower.project import Component, Project
 from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays.app.keys import PARTITIONS, PROXIMAL_MU, ROUNDS, Keys, keys_of
+from tracekit_flower.replays.app.optimization import OptimizationKeys
 from tracekit_flower.replays.settings import Settings
 
 
@@ -36,6 +39,9 @@ class Configs:
     fleet_keys: Keys
     kept: tuple[Scalar, ...]
     """The scalar factors that the app keeps as it has them."""
+    recorded: tuple[str, ...]
+    """The fields "optimizer" and "accumulation", if the trace has them."""
+    optimization: OptimizationKeys = field(default_factory=OptimizationKeys)
     rounds: int | None = None
 
     def run_config(self, alone: bool = False) -> Config:
@@ -52,7 +58,12 @@ class Configs:
         config = self.run_config()
         planned = [self.round_keys, self.fleet_keys, *self.replaced().values()]
         replaced = {key for keys in planned for key in keys.among(config)}
+        replaced |= self.optimization_keys() - self.overrides.keys()
         return {key: value for key, value in config.items() if key not in replaced}
+
+    def optimization_keys(self) -> set[str]:
+        """The keys of the run config that hold a recorded optimizer or accumulation."""
+        return {key for name in self.recorded for key in self.optimization.keys_in(self.run_config(), name)}
 
     def additions(self, client: int) -> Config:
         """What the user adds to the client's node config."""
@@ -84,7 +95,9 @@ class Configs:
         return {scalar.field: assignment.values[scalar.field] for scalar in self.replaced()}
 
     def assign(self, assignment: Assignment, message: Message, context: Context) -> None:
-        """Put the scalar factors' values wherever the app may look for them."""
+        """Put the assignment's values wherever the app may look for them."""
+        for table, config in [("", context.run_config), *training_configs(message)]:
+            self.optimization.set(config, assignment, table)
         for scalar, keys in self.keys.items():
             value = assignment.values.get(scalar.field)
             if value is None or scalar in self.kept:
@@ -105,7 +118,8 @@ def make_configs(
         hint = f"Did you mean {close[0]}?" if close else f"Its keys: {', '.join(project.config) or 'none'}."
         raise TracekitError(f"--run-config sets {key}, but {project.folder / 'pyproject.toml'} has no such key. {hint}")
     config = project.config | overrides
-    if trace.run.workload != project.name:
+    recorded = tuple(name for name in ("optimizer", "accumulation") if knows(trace, name))
+    if not is_recording_of(project, trace.run):
         trace = Trace([])
     named = settings.named_keys()
     return Configs(
@@ -118,7 +132,15 @@ def make_configs(
         round_keys=_round_keys(project, config, trace),
         fleet_keys=PARTITIONS.settled(config, _proven(trace, [len(trace.ids)])),
         kept=tuple(kept),
+        recorded=recorded,
     )
+
+
+def is_recording_of(project: Project, run: Run) -> bool:
+    """Whether `run` has the app's name or, since it may be named after its model or not at all, the app's keys."""
+    recorded, own = run.config.keys(), project.config.keys()
+    has_its_keys = bool(recorded and own) and (recorded <= own or own <= recorded)
+    return run.workload == project.name or has_its_keys
 
 
 def _scalar_keys(scalar: Scalar, project: Project, config: Config, trace: Trace) -> Keys:
@@ -167,11 +189,18 @@ def _mentions(project: Project, component: Component, key: str) -> bool:
 def _set_everywhere(keys: Keys, value: float, message: Message, context: Context, *, times: bool = False) -> None:
     keys.set(context.run_config, value, times=times)
     keys.set(context.node_config, value, times=times)
+    for table, record in training_configs(message):
+        keys.set(record, value, table, times=times)
+
+
+def training_configs(message: Message) -> list[tuple[str, MutableMapping[str, Any]]]:
+    """A message's configs, each with the table that its keys count as part of."""
     # What a server sends with an evaluation, such as the epochs of fine-tuning, is not about training.
     records = message.content.config_records if phase_of(message) == "train" else {}
-    for name, record in records.items():
-        is_main = len(records) == 1 or name == "fitins.config" or "server-round" in record
-        keys.set(record, value, "" if is_main else name, times=times)
+    return [
+        ("" if len(records) == 1 or name == "fitins.config" or "server-round" in record else name, record)
+        for name, record in records.items()
+    ]
 
 
 def tell_proximal_mu(mu: float, message: Message, context: Context, reads: bool) -> None:

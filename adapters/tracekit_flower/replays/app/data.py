@@ -19,6 +19,7 @@ from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.project import Project
 from tracekit_flower.replays.app.configs import Configs
 from tracekit_flower.replays.app.loading import explained, record_options
+from tracekit_flower.replays.app.observation import Observation, observing
 from tracekit_flower.replays.app.rehearsal import (
     STAND_IN_ADVICE,
     FirstRound,
@@ -58,6 +59,7 @@ class AppData:
     label_key: str | None = None
     problem: str | None = None
     """Why the data, or only its labels, cannot be steered."""
+    seen: Observation = field(default_factory=Observation)
 
     def distinct(self) -> list[SampleSets]:
         return list({id(sets): sets for sets in self.sets.values()}.values())
@@ -87,9 +89,14 @@ def discover(project: Project, rules: Rules, configs: Configs) -> AppData:
         return AppData(problem=_NO_LOADER)
     scratch = scratch_mirror(rules.mirror)  # What this server writes is no result, and no download.
     try:
-        return run_confined(project, rules, partial(_discover, project, rules.mirror, scratch, configs))
+        return run_confined(project, rules, partial(_observed, project, rules.mirror, scratch, configs))
     finally:
         scratch.remove()
+
+
+def _observed(project: Project, mirror: Mirror, scratch: Mirror, configs: Configs) -> AppData:
+    with observing() as seen:
+        return replace(_discover(project, mirror, scratch, configs), seen=seen)
 
 
 def _discover(project: Project, mirror: Mirror, scratch: Mirror, configs: Configs) -> AppData:

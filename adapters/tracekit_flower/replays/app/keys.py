@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any
 
 from tracekit.planning.factors import Scalar
+from tracekit.wording import squeezed
 
 _ANY_SETTING = (
     "app|run|task|exp|experiment|general|common|main|defaults?|config|cfg|settings?|options?|args|setup"
@@ -70,7 +71,7 @@ class Keys:
             return found
         values = {_number(keys[key]) for key in found}
         if len(values) > 1:
-            values = {_number(keys[key]) for key in found if _squeezed(key) == _squeezed(self.standard)}
+            values = {_number(keys[key]) for key in found if squeezed(key) == squeezed(self.standard)}
         return [key for key in found if _number(keys[key]) in values]
 
     def candidates(self, keys: Iterable[str]) -> list[str]:
@@ -96,7 +97,7 @@ class Keys:
             found = found if len(found) == 1 else []
         alike = list(likely)
         if found:
-            alike = [key for key in config if key in left or re.search(self.noun, _squeezed(key))]
+            alike = [key for key in config if key in left or re.search(self.noun, squeezed(key))]
         others = {key: config[key] for key in (*alike, *wrong) if key not in found}
         return replace(self, chosen={key: config[key] for key in found}, others=others)
 
@@ -127,7 +128,7 @@ class Keys:
         tables, _, name = key.lower().rpartition(".")
         if re.search(self.foreign, tables):
             return _Fit.NONE
-        name, words = _squeezed(name), re.findall("[a-z]+", tables)
+        name, words = squeezed(name), re.findall("[a-z]+", tables)
         known = all(re.fullmatch(f"{self.home}|{self.neutral}|{_ANY_SETTING}", word) for word in words)
         at_home = any(re.fullmatch(self.home, word) for word in words)
         if re.fullmatch(self.clear, name):
@@ -139,10 +140,6 @@ class Keys:
         if known and re.fullmatch(self.vague, name):
             return _Fit.PLAIN if at_home else _Fit.DOUBTFUL
         return _Fit.NONE
-
-
-def _squeezed(key: str) -> str:
-    return re.sub(r"[-_ ]", "", key.lower())
 
 
 def _number(value: Any) -> float | None:
@@ -177,5 +174,20 @@ PROXIMAL_MU = Keys(
     vague="mu",
     home="fedprox",
     neutral=f"server|{_CLIENTS}|{_TRAINING}",
+)
+OPTIMIZER = Keys(
+    "optimizer",
+    clear=r"(local|client|train|training)(opt|optim|optimi[sz]er)(name|type|class)?",
+    plain=r"(opt|optim|optimi[sz]er)(name|type|class)?",
+    vague="name|type|class|kind",
+    home="optim|optimi[sz]er",
+    neutral=f"{_CLIENTS}|{_TRAINING}",
+    foreign=_NOT_CLIENTS,
+)
+ACCUMULATION = Keys(
+    "accumulation-steps",
+    clear=r"(local|client)?(num|n)?((grad|gradient)?accum(ulate|ulation)?|gradacc)(grad)?(steps?|batches|iters?)?",
+    neutral=f"{_CLIENTS}|{_TRAINING}",
+    foreign=_NOT_CLIENTS,
 )
 WEIGHT = Keys("num-examples", clear="numexamples", foreign=_NOT_CLIENTS)

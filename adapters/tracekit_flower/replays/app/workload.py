@@ -1,8 +1,6 @@
 """The user's own app as a replay's workload."""
 
-import json
 import logging
-import shlex
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -20,9 +18,9 @@ from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import LEARNING_RATE
 from tracekit.planning.plans import PHASES
-from tracekit.schema import Run
 from tracekit.wording import counted
 from tracekit_flower import engines
+from tracekit_flower.config import Config
 from tracekit_flower.confinement.mirror import Mirror
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.confinement.sandbox import Sandbox
@@ -30,13 +28,16 @@ from tracekit_flower.project import read_project
 from tracekit_flower.recorder.server import values
 from tracekit_flower.replays.app.advice import advise
 from tracekit_flower.replays.app.client import AppClientMaker, rehearse_rates
-from tracekit_flower.replays.app.configs import Configs, make_configs
+from tracekit_flower.replays.app.configs import Configs, is_recording_of, make_configs, training_configs
 from tracekit_flower.replays.app.data import AppData, check_supply, discover
 from tracekit_flower.replays.app.loading import AppImport
+from tracekit_flower.replays.app.optimization import OptimizationKeys, accumulation_choice, find_keys, optimizer_choice
 from tracekit_flower.replays.app.rehearsal import run_confined, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
+from tracekit_flower.replays.app.source import Source
+from tracekit_flower.replays.differences import Differences, Expected, recorded_accumulations
 from tracekit_flower.replays.settings import Settings
-from tracekit_flower.replays.strategies import parse_strategy
+from tracekit_flower.replays.strategies import parse_strategy, swapped_name
 
 log = logging.getLogger("tracekit")
 
@@ -66,6 +67,7 @@ class AppWorkload:
                 '"proximal_mu"), or choose another --strategy.'
             )
         self._model_seed = model_seed
+        self._source, self._optimizers = Source(project.folder), outline.optimization.names
         self._allowed = [Path(path).expanduser().resolve() for path in settings.allowed_paths()]
         self.rounds = self._configs.round_keys.value(self._configs.run_config())
         self.ship = (project.folder,)
@@ -84,6 +86,17 @@ class AppWorkload:
         return data
 
     @cached_property
+    def _optimization(self) -> OptimizationKeys:
+        overrides, made = self._configs.overrides, self._data.seen.optimizers
+        return find_keys(self._client_config(), overrides, self._source, self._optimizers, made)
+
+    def _client_config(self) -> Config:
+        """The run config, and what else the server's first request to train has in its configs."""
+        tables = training_configs(self._data.training.unpack()[0]) if self._data.training else []
+        sent = {f"{table}.{key}".lstrip("."): value for table, config in tables for key, value in config.items()}
+        return sent | self._configs.run_config()
+
+    @cached_property
     def _mirror(self) -> Mirror:
         """Where the replay runs. Rehearsals stay in the rules' mirror, so that they are no turn of a client's state."""
         return self.rules.mirror.clean()
@@ -97,13 +110,21 @@ class AppWorkload:
         config = self._configs.run_config()
         return {scalar.name: keys.value(config) for scalar, keys in self._configs.keys.items() if not scalar.relative}
 
-    def notes(self, recorded: Run) -> list[str]:
-        """How the run config differs from that of a recorded run, if that was one of this app."""
-        config = self._configs.common() if recorded.workload == self._project.name else {}
-        known = {key: value for key, value in recorded.config.items() if value is not None}
-        pairs = [f"{key}={json.dumps(value)}" for key, value in known.items() if config.get(key, value) != value]
-        note = "The trace was recorded with another run config. To replay with that one, add --run-config {}."
-        return [note.format(shlex.quote(" ".join(pairs)))] if pairs else []
+    def differences(self, trace: Trace) -> Differences:
+        """How the app, as it is set up now, differs from the recording."""
+        configs, seen, keys = self._configs, self._data.seen, self._optimization
+        config, is_own = self._client_config(), is_recording_of(self._project, trace.run)
+        compared = {key: value for key, value in configs.common().items() if key not in configs.optimization_keys()}
+        # Under `run_simulation`, Flower knows neither the app's name nor its config.
+        may_be_own = is_own or (trace.run.source in ("deployment", "simulation") and not trace.run.config)
+        source, accumulations = self._source, recorded_accumulations(trace)
+        choices = {
+            "optimizer": optimizer_choice(keys, config, source, self._optimizers, seen.optimizers, may_be_own),
+            "accumulation": accumulation_choice(keys, config, source, accumulations, may_be_own),
+        }
+        strategy = swapped_name(seen.strategy, self._choice) if self._choice else seen.strategy
+        expected = Expected(strategy, compared if is_own else {}, choices)
+        return Differences(trace.run.strategy, trace.run.config, expected)
 
     def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
         if not self._data.labelled():
@@ -151,7 +172,7 @@ class AppWorkload:
             project=self._project,
             rules=self.rules,
             mirror=mirror,
-            configs=replace(configs, rounds=plan.rounds),
+            configs=replace(configs, rounds=plan.rounds, optimization=self._optimization),
             data=self._data,
             seed=plan.seed,
             model_seed=self._model_seed,

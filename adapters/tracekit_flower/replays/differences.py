@@ -1,0 +1,143 @@
+"""What differs between a recording and its replay, beside the factors: foreseen before the run, and seen after it.
+
+A difference gets the same sentence both times, so that a study can say it once.
+"""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.format.columns import Ints, Text
+from tracekit.format.trace import Trace
+from tracekit.planning import Plan
+from tracekit.planning.fleet import knows, read_fleet
+from tracekit.planning.optimization import Optimization
+from tracekit.planning.participation import OK, read_picks
+from tracekit.wording import listed, squeezed
+from tracekit_flower.replays.strategies import how_to_replay
+
+_NOUNS = {"optimizer": "optimizer", "accumulation": "gradient accumulation (batches in a step)"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a workload does about one of the clients' recorded values, such as the optimizer."""
+
+    advice: str
+    """What to say if that differs from the recording."""
+    instead: Mapping[Any, Any] = field(default_factory=dict)
+    """For each recorded value that it is known not to follow, what it uses."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a workload will run with, as far as that is known before the run."""
+
+    strategy: str | None
+    """As a trace names it."""
+    config: Mapping[str, Any]
+    """The values of the run config that mean what they did in the recording."""
+    choices: Mapping[str, Choice]
+    """By field of a profile."""
+    strategy_options: str | None = None
+    """The strategy as for `--strategy`, if the recording's config has its own in that form too."""
+
+
+@dataclass(frozen=True)
+class Differences:
+    """Compares what is `expected` of a workload with a recording that had this `strategy` and this `config`."""
+
+    strategy: str | None
+    config: Mapping[str, Any]
+    expected: Expected
+
+    def before(self, plan: Plan) -> list[str]:
+        """The differences that a replay of `plan` is going to have."""
+        foreseen = [sentence for name in _NOUNS for sentence in self._foreseen(plan, name)]
+        return [*self._of_strategy(self.expected.strategy), *self._of_config(), *foreseen]
+
+    def after(self, plan: Plan, result: Trace) -> list[str]:
+        """The differences that the replay had, by its own trace. What that does not show is as foreseen."""
+        sentences = [*self._of_strategy(result.run.strategy), *self._of_config()]
+        fleet, picks = read_fleet(result), read_picks(result)["train"]
+        clients, rounds = picks.clients[picks.statuses == OK], picks.rounds[picks.statuses == OK]
+        rows = plan.roster.rows(Text.of(result.ids).positions_in(plan.ids)[clients], rounds)
+        pairs = np.unique([rows, fleet.roster.rows(clients, rounds)], axis=1)
+        for name in _NOUNS:
+            if knows(result, name):
+                sentences += self._of_clients(plan, name, pairs[0], Optimization.of(fleet).column(name)[pairs[1]])
+            else:
+                sentences += self._foreseen(plan, name)
+        return sentences
+
+    def _foreseen(self, plan: Plan, name: str) -> list[str]:
+        instead = self.expected.choices[name].instead
+        used = [instead.get(value) for value in plan.optimization.column(name)] if instead else []
+        return self._of_clients(plan, name, np.arange(len(used)), np.array(used, object))
+
+    def _of_strategy(self, used: str | None) -> list[str]:
+        recorded, options = self.strategy, self.expected.strategy_options
+        flag = self.config.get("strategy") if options else None
+        if flag and recorded == used:
+            recorded, used = flag, options
+        if not recorded or not used or same_value(recorded, used):
+            return []
+        advice = how_to_replay(recorded, self.config, flag)
+        return [f"The strategy differs: {recorded} in the recording, {used} in the replay. {advice}"]
+
+    def _of_config(self) -> list[str]:
+        used = self.expected.config
+        known = {key: value for key, value in self.config.items() if value is not None}
+        changed = {key: value for key, value in known.items() if used.get(key, value) != value}
+        if not changed:
+            return []
+        then, now = (" ".join(f"{key}={json.dumps(config[key])}" for key in changed) for config in (changed, used))
+        return [
+            f"The run config differs: {then} in the recording, {now} in the replay. "
+            f"To replay what was recorded, add --run-config {shlex.quote(then)}."
+        ]
+
+    def _of_clients(self, plan: Plan, name: str, rows: Ints, used: NDArray[Any]) -> list[str]:
+        """One sentence on all those `rows` of the plan that `used` another value of the field `name`."""
+        recorded = plan.optimization.column(name)[rows]
+        pairs = list(zip(recorded.tolist(), used.tolist(), strict=True))
+        unequal = {pair for pair in set(pairs) if None not in pair and not same_value(*pair)}
+        if not unequal:
+            return []
+        clients = plan.roster.clients_among(rows[[pair in unequal for pair in pairs]])
+        then, now = (listed(list(map(str, sorted(set(values)))), 4) for values in zip(*unequal, strict=True))
+        return [
+            f"The {_NOUNS[name]} differs for {clients:,} of {len(plan.ids):,} clients: {then} in the recording, "
+            f"{now} in the replay. {self.expected.choices[name].advice}"
+        ]
+
+
+def same_value(a: object, b: object) -> bool:
+    """Whether two optimizers' names, or two numbers, are the same but for their spelling."""
+    return squeezed(str(a)) == squeezed(str(b))
+
+
+def of_built_in(trace: Trace, plan: Plan, described: Mapping[str, Any], *, is_own: bool) -> Differences:
+    """The differences of the built-in workload. Its config means something to a trace only if that `is_own`."""
+    config = {key: value for key, value in described["config"].items() if is_own and key != "fraction-evaluate"}
+    options = config.pop("strategy", None)
+    advice = "The built-in workload {}. To replay what was recorded, use --app."
+    choices = {
+        "optimizer": Choice(advice.format("has only SGD"), dict.fromkeys(plan.optimization.names, "SGD")),
+        "accumulation": Choice(
+            advice.format("takes a step for each batch"), dict.fromkeys(recorded_accumulations(trace), 1)
+        ),
+    }
+    return Differences(trace.run.strategy, trace.run.config, Expected(described["strategy"], config, choices, options))
+
+
+def recorded_accumulations(trace: Trace) -> list[int]:
+    """The distinct values that the clients of `trace` had."""
+    tables = (trace.client_table, trace.client_table.table("changes"))
+    columns = [table.numbers("accumulation") for table in tables]
+    return sorted({int(value) for column in columns for value in np.unique(column.values[column.mask])})
