@@ -1,18 +1,20 @@
 """`tracekit replay`: rebuild a trace's factors in a Flower simulation."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tracekit.cli import options as o
-from tracekit.cli.console import AsJson, Force, line, out, plain, print_json, round_progress
+from tracekit.cli.console import AsJson, Force, heading, line, out, plain, print_json, round_progress, table
 from tracekit.files import output_path
 from tracekit.units import measured
 from tracekit.wording import counted, duration
 
 if TYPE_CHECKING:
     from tracekit.format.trace import Trace
+    from tracekit_flower.replays.forecasts import Forecast
     from tracekit_flower.replays.server import Served
 
 _OWN = ("trace", "output", "dry_run", "force", "as_json")
@@ -51,7 +53,7 @@ def command(
     device: o.Device = None,
     engine: o.Engine = "local",
     ray_address: o.RayAddress = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Train nothing; write the planned clients.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only plan, and try whether an app will follow.")] = False,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -88,6 +90,8 @@ def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bo
         fields = run.model_dump(include={"factors", "unverified_factors", "workload", "dataset", "seed", "model_seed"})
         figures = {"label_skew": skews, "simulated_seconds": simulated, "last": last}
         fields["differences"] = served.differences
+        if served.forecasts is not None:
+            fields["app_factors"] = [vars(forecast) for forecast in served.forecasts]
         print_json({"output": str(path), **fields, **figures, "diff": found and found.to_dict()})
         return
     out.print(f"Wrote {plain(path)}.", soft_wrap=True)
@@ -110,3 +114,19 @@ def print_outcome(source: "Trace", served: "Served", asked: Path, *, as_json: bo
             f"{name} {measured(value, unit_of(name, result.curves[name].values))}" for name, value in last.items()
         )
         line(f"Last values: {', '.join(values)}.")
+    if served.forecasts:
+        _print_forecasts(served.forecasts)
+
+
+def _print_forecasts(forecasts: "Sequence[Forecast]") -> None:
+    heading("Will the app follow?")
+    table(("Factor", "Result", "By"), [(each.factor, each.result, each.means or "") for each in forecasts], (0, 1, 2))
+    factors: dict[str, list[str]] = {}
+    for forecast in forecasts:
+        if forecast.advice:
+            factors.setdefault(forecast.advice, []).append(forecast.factor)
+    if factors:
+        heading("What to change")
+    for advice, names in factors.items():
+        for text in f"{', '.join(names)}: {advice}".splitlines():
+            line(text)

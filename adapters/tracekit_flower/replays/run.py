@@ -87,7 +87,7 @@ def replay(
     output
         Where to keep that trace, from the first round on. With None it is only returned.
     dry_run
-        Train nothing, and return the planned clients and rounds.
+        Only return the planned clients and rounds. With an `app`, also log whether it will follow each factor.
     force
         Replace `output` if it exists, once the run has come to its end.
     on_start, on_round
@@ -104,6 +104,8 @@ def replay(
     target = None if output is None else Output.checked(output, force, trace, options)
     served = run_replay(as_trace(trace), options, target, dry_run=dry_run, on_start=on_start, on_round=on_round)
     _warn_of(() if dry_run else served.differences)
+    for forecast in served.forecasts or ():
+        log.log(logging.WARNING if forecast.advice else logging.INFO, "%s", forecast)
     return served.trace
 
 
@@ -124,7 +126,8 @@ def run_replay(
     if dry_run:
         planned = prepared.plan.to_trace()
         path = save(planned, output.path, output.replaced, numbered=not output.replaced) if output else None
-        return Served(planned, path, None, None, tuple(prepared.differences.before(prepared.plan)))
+        forecasts = prepared.app.forecasts(prepared.plan) if prepared.app else None
+        return Served(planned, path, None, None, tuple(prepared.differences.before(prepared.plan)), forecasts)
     address = settings.ray_address
     engine = "flower" if address else settings.engine
     served = execute(prepared, engine, output, ray_address=address, on_start=on_start, on_round=on_round)
@@ -197,7 +200,7 @@ def execute(
         path = served.path
         if served.stopped_by:
             _say_what_is_kept(served.path)
-            raise served.stopped_by
+            raise prepared.app.with_causes(served.stopped_by, prepared.plan) if prepared.app else served.stopped_by
         if output and path and path != output.path and output.replaced:
             move(path, output.path)
             path = output.path

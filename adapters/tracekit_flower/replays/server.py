@@ -1,7 +1,7 @@
 """The server's side of a replay: the workload's ServerApp behind the grids that steer, record and check it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from tracekit_flower.recorder.server.recorder import Recorder
 from tracekit_flower.recorder.server.rounds import Emit, Fields
 from tracekit_flower.recorder.sink import Sink
 from tracekit_flower.replays.builtin import BuiltinWorkload
+from tracekit_flower.replays.forecasts import Forecast
 from tracekit_flower.replays.grids import DeliveryGrid, Participation, ParticipationGrid
 from tracekit_flower.replays.preparation import Prepared
 from tracekit_flower.replays.sampling import planned_sampling
@@ -38,6 +39,8 @@ class Served:
     stopped_by: BaseException | None
     differences: tuple[str, ...] = ()
     """What differed from the recording, in sentences."""
+    forecasts: Sequence[Forecast] | None = None
+    """What a dry run has found out about the user's app."""
 
     @classmethod
     def of(cls, sink: Sink, result: object, stopped_by: BaseException | None) -> "Served":

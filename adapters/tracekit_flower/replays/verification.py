@@ -33,7 +33,7 @@ _FIELDS: dict[Phase, dict[str, str]] = {
 }
 _WORK = (BATCH_SIZE.name, EPOCHS.name, "volume")
 _EXACT = (None, "declared", "inferred")
-_UNTIMED = (
+UNTIMED = (
     "The simulated times are for the planned batch sizes, epochs and volumes, and not every client was seen to do "
     "that much work."
 )
@@ -296,7 +296,7 @@ def explain_unverified(plan: Plan, workload: Workload, factors: Sequence[str]) -
         log.warning("No client with samples got to train, so these are unverified: %s.", ", ".join(factors))
         return
     for factor in factors:
-        advice = _UNTIMED if factor == "timing" else workload.advice(factor)
+        advice = UNTIMED if factor == "timing" else workload.advice(factor)
         if any(factor == scalar.name for scalar in plan.units):
             advice = "That takes clients with different values in one round, each of which shows or declares its own."
         log.warning("The factor %s is unverified: it could not be observed in full. %s", factor, advice)

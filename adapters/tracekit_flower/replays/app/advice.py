@@ -1,5 +1,7 @@
 """How to connect each factor to an app on which it had no effect."""
 
+from collections.abc import Mapping
+
 from tracekit.planning.factors import BATCH_SIZE, Scalar
 from tracekit.wording import listed
 from tracekit_flower.replays.app.configs import Configs
@@ -9,8 +11,8 @@ from tracekit_flower.replays.app.keys import keys_of
 _DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
 
 
-def advise(factor: str, configs: Configs, data: AppData) -> str:
-    """How to connect a factor to an app on which it had no effect."""
+def advise(factor: str, configs: Configs, data: AppData, causes: Mapping[str, str] | None = None) -> str:
+    """How to connect a factor to an app on which it had no effect. `causes` are those that a trial has shown."""
     leave = f"Or leave it out with --except {factor}."
     if factor == "steering":
         return "" if data.sets else f"The app's data cannot be steered: {data.problem}."
@@ -31,7 +33,8 @@ def advise(factor: str, configs: Configs, data: AppData) -> str:
         )
     for scalar in configs.keys:
         if factor == scalar.name:
-            return f"{_on_keys(scalar, configs, data)} {leave}"
+            cause = None if scalar in configs.kept else (causes or {}).get(factor)
+            return f"{cause or _on_keys(scalar, configs, data)} {leave}"
     if factor not in ("volume", "labels", "volume,labels"):
         return f"The app's server must send its messages through the Grid that it is given. {leave}"
     if not data.sets:
@@ -52,18 +55,15 @@ def advise(factor: str, configs: Configs, data: AppData) -> str:
 
 
 def _on_keys(scalar: Scalar, configs: Configs, data: AppData) -> str:
-    """How an app comes by its value of a scalar factor."""
+    """What can be said of a scalar factor without having seen where the app takes its value from."""
     if scalar.relative and scalar in configs.kept:
         return f"The app gives its clients different {scalar.plural} by itself, so the replay left them as they are."
     keys = configs.keys[scalar]
     found = [keys.named] if keys.named else list(keys.chosen)
-    subject = f"The replay set {found[0]!r}, but the app" if found else "The app"
-    lookup = f"context.run_config[{[*found, keys.standard][0]!r}]"
-    text = f"{subject} must read the value from its run config, as `{lookup}` with that key in pyproject.toml"
-    if not scalar.has_flags:
-        return f"{text}."
-    text += f" (name another key with --{scalar.name}-key), or as `assignment(context).{scalar.field}`."
+    text = f"The replay set {found[0]!r}." if found else f"The run config has no key such as {keys.standard!r}."
     unset = [key for key in keys_of(scalar).candidates(configs.defaults) if key not in found]
-    if unset:
-        text += f" The replay did not set {listed(unset, 5)}: try --{scalar.name}-key {unset[0]}."
-    return text if data.marks else f"{text} {_DECLARE.format(f'{scalar.field}=...')}"
+    if unset and scalar.has_flags:
+        text += f" It did not set {listed(unset, 5)}: try --{scalar.name}-key {unset[0]}."
+    if data.marks:
+        return f"{text} The app's {scalar.noun} must show in its optimizer's steps."
+    return f"{text} {_DECLARE.format(f'{scalar.field}=...')}"

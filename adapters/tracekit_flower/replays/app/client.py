@@ -1,7 +1,7 @@
 """The ClientApp of a replay: the user's own, steered by each message's assignment, and recorded."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -58,6 +58,8 @@ class AppClientMaker:
     totals: dict[Phase, dict[str, int]]
     proximal_mu: float | None
     """None when the app keeps its own strategy."""
+    wrap: Callable[[ClientApp], ClientApp] | None = None
+    """What a trial puts around the app's own ClientApp."""
     isolated: ClassVar[bool] = True
 
     def __call__(self) -> ClientApp:
@@ -81,6 +83,8 @@ class _AppClient:
         reseed(DATA_SEED)
         with self._watching(), whole_splits():  # Some apps make their loaders when they are imported.
             self.app = imported.load("clientapp")
+        if maker.wrap:
+            self.app = maker.wrap(self.app)
         self._patches = whole_splits()  # For good, now that the app's own partitioners are there too.
         label_key = maker.data.label_key or record_options.get("label_key")
         # The data is a stand-in, so the app's privacy mods are no reason to hold back its labels.

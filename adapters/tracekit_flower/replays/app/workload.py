@@ -35,7 +35,10 @@ from tracekit_flower.replays.app.optimization import OptimizationKeys, accumulat
 from tracekit_flower.replays.app.rehearsal import run_confined, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.app.source import Source
+from tracekit_flower.replays.app.trial.forecast import Forecaster
+from tracekit_flower.replays.app.trial.run import Findings, run_trial
 from tracekit_flower.replays.differences import Differences, Expected, recorded_accumulations
+from tracekit_flower.replays.forecasts import Forecast
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.strategies import parse_strategy, swapped_name
 
@@ -166,6 +169,39 @@ class AppWorkload:
 
     def advice(self, factor: str) -> str:
         return advise(factor, self._configs, self._data)
+
+    def forecasts(self, plan: Plan) -> list[Forecast]:
+        """Whether the app will follow each factor, going by a trial. This is in place of a replay."""
+        try:
+            findings = self._trial(plan, prepare=True)
+            advice = partial(advise, configs=self._configs, data=self._data, causes=self._causes(findings))
+            return Forecaster(findings, self._configs, self._data, self._project.folder, advice).forecasts(plan)
+        finally:
+            self.rules.mirror.remove()
+
+    def with_causes(self, error: BaseException, plan: Plan) -> BaseException:
+        """`error`, with what a trial shows in place of its general advice on scalar factors."""
+        general = {scalar.name: self.advice(scalar.name) for scalar in self._configs.keys}
+        text = str(error)
+        if not isinstance(error, ReplayError) or not any(advice in text for advice in general.values()):
+            return error
+        causes = self._causes(self._trial(plan))
+        for factor, advice in general.items():
+            text = text.replace(advice, advise(factor, self._configs, self._data, causes))
+        return ReplayError(text)
+
+    def _causes(self, findings: Findings) -> dict[str, str]:
+        return findings.causes(self._configs, self._project.folder)
+
+    def _trial(self, plan: Plan, *, prepare: bool = False) -> Findings:
+        """Run a trial. It must `prepare` the clients unless a replay has done so."""
+        refusal = None
+        try:
+            if prepare:
+                self.client(plan)
+        except TracekitError as error:
+            refusal = error
+        return run_trial(self, plan, self._client_maker(plan, self._configs, self._mirror), self._choice, refusal)
 
     def _client_maker(self, plan: Plan, configs: Configs, mirror: Mirror) -> AppClientMaker:
         return AppClientMaker(
