@@ -50,7 +50,7 @@ class Reads:
                 if read._replace(key=ALL) not in self.seen:  # A copy looks up every key.
                     self.seen[read] = None
                 return
-            if module.startswith("tracekit") and module != __name__ and source != ASSIGNMENT:
+            if module.startswith("tracekit") and module != __name__ and source not in (FILE, ASSIGNMENT):
                 return
             if module.startswith(("flwr.serverapp", "flwr.server.", "flwr.client", "importlib._")):
                 return
