@@ -1,1 +1,1 @@
-"""Handwritten digits with scikit-learn, which declares what cannot be inferred."""
+"""Handwritten digits with scikit-learn."""

@@ -1,11 +1,10 @@
-"""The ClientApp. There is no DataLoader to watch, so it declares what it trains on."""
+"""The ClientApp."""
 
 import numpy as np
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from sklearn_digits import task
-from tracekit_flower import declare
 
 app = ClientApp()
 
@@ -19,7 +18,6 @@ def train(message: Message, context: Context):
     images, labels, _, _ = task.load_data()
     rows = rows_of(labels, context)
     batch_size, epochs = context.run_config["batch-size"], context.run_config["local-epochs"]
-    declare(batch_size=batch_size, epochs=epochs, labels=labels[rows])
 
     model = task.make_model(message.content["arrays"].to_numpy_ndarrays())
     random = np.random.default_rng(message.content["config"]["server-round"])
@@ -34,7 +32,6 @@ def train(message: Message, context: Context):
 def evaluate(message: Message, context: Context):
     _, _, images, labels = task.load_data()
     rows = rows_of(labels, context)
-    declare(eval_labels=labels[rows])
 
     accuracy = task.make_model(message.content["arrays"].to_numpy_ndarrays()).score(images[rows], labels[rows])
     metrics = MetricRecord({"accuracy": accuracy, "num-examples": len(rows)})

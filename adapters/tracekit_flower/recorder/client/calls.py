@@ -13,6 +13,9 @@ from flwr.app import ConfigRecord, Context
 from tracekit_flower.recorder import wire
 from tracekit_flower.recorder.client import privacy, protections
 from tracekit_flower.recorder.client.declarations import CUSTOM, KEYWORDS, LABEL_FIELDS, current_call
+from tracekit_flower.recorder.client.frameworks.hooks import listening
+from tracekit_flower.recorder.client.frameworks.inference import infer
+from tracekit_flower.recorder.client.frameworks.uses import Use
 from tracekit_flower.recorder.client.log import guarded, say
 from tracekit_flower.recorder.client.privacy import ClientOptions, Policy
 from tracekit_flower.recorder.client.pytorch.hooks import watching
@@ -67,6 +70,7 @@ class RecordedCall:
         self.seconds = 0.0
         self.steps: int | None = None
         self._loop: Loop | None = None
+        self._uses: list[Use] = []
         self._owners = owners
 
     def __enter__(self) -> "RecordedCall":
@@ -107,6 +111,7 @@ class RecordedCall:
                 with guarded("watch the training loop"):
                     self._loop = Loop(self.phase)
                     stack.enter_context(watching(self._loop))
+                    stack.enter_context(listening(self._uses))
             started = time.perf_counter()
             try:
                 return work()
@@ -154,6 +159,13 @@ class RecordedCall:
         return protections.OPACUS if undecided and protections.may_use_opacus(self._owners) else self.memory.protection
 
     def _inferred(self, label_key: str | None, weight: Any) -> Inferred:
+        inferred = self._inferred_from_pytorch(label_key, weight)
+        if self._uses:
+            with guarded("infer values from the framework's calls"):
+                return infer(self.phase, self._uses, weight, inferred)
+        return inferred
+
+    def _inferred_from_pytorch(self, label_key: str | None, weight: Any) -> Inferred:
         if self._loop is not None:
             with guarded("infer values from the training loop"):
                 if self.phase == "evaluate":

@@ -117,7 +117,8 @@ def test_a_scikit_learn_app_is_replayed_through_one_line_despite_its_unseeded_sp
 
 
 def test_what_an_app_is_given_but_does_not_declare_is_unverified(tmp_path):
-    build_sklearn(tmp_path, client=edited(CLIENT, "declare(batch_size=work.batch_size, ", "declare("))
+    by_hand = edited(CLIENT, "model.partial_fit(", "model.coef_, _ = np.ones((3, 4)), (")
+    build_sklearn(tmp_path, client=edited(by_hand, "declare(batch_size=work.batch_size, ", "declare("))
 
     result, _ = replay_app(tmp_path, rounds=1)
 
