@@ -7,15 +7,17 @@ from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from tracekit_flower import compat
+from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays.app.client import AppClientMaker
 from tracekit_flower.replays.app.rehearsal import FunctionApp, Stopped
-from tracekit_flower.replays.app.trial.harmless import no_lasting_writes
+from tracekit_flower.replays.app.trial.harmless import no_lasting_writes, silence
 from tracekit_flower.replays.app.trial.reads import MESSAGE, NODE_CONFIG, RUN_CONFIG, Read, Reads
 
 _KEY = "tracekit.trial"
@@ -58,7 +60,7 @@ class Lookups:
 @dataclass(frozen=True)
 class TrialClientMaker:
     maker: AppClientMaker
-    diverted: tuple[Any, ...]
+    diverted: tuple[Path, ...]
     """The paths that the app may change in a replay, and so not in a trial."""
     isolated: ClassVar[bool] = True
 
@@ -70,6 +72,7 @@ class _TrialClient:
     """It has the process to itself."""
 
     def __init__(self, trial: TrialClientMaker) -> None:
+        silence()
         maker = trial.maker
         self._is_steered = bool(maker.data.sets)
         self._reads = Reads(maker.mirror.folder)
@@ -77,6 +80,7 @@ class _TrialClient:
         self._for_good = ExitStack()
         self._for_good.enter_context(no_lasting_writes(maker.mirror.folder, trial.diverted))
         self._request, self._given = Request(), dict[str, dict[str, Any]]()
+        self._states: dict[int, compat.Records] = {}
         self._earlier: dict[Read, None] = {}
         self._app = replace(maker, wrap=lambda app: FunctionApp(partial(self._run, app)))()
 
@@ -84,6 +88,9 @@ class _TrialClient:
         is_turn = _KEY in message.content
         self._request = Request(**json.loads(str(message.content[_KEY]["json"]))) if is_turn else Request()
         message.content.pop(_KEY, None)
+        if is_turn and phase_of(message) == "train":  # Every turn is its node's first, as secure aggregation needs.
+            first = self._states.setdefault(context.node_id, compat.pack_records(context.state))
+            context.state = compat.unpack_records(first)
         self._earlier |= dict.fromkeys(self._reads.take())
         reply: Message = self._app(message, context)
         if is_turn and reply.has_content():

@@ -1,4 +1,4 @@
-"""Keeping what a trial trains out of the files that a replay may change."""
+"""Keeping what a trial trains out of the user's files and logs."""
 
 import builtins
 import io
@@ -12,6 +12,13 @@ from typing import Any
 
 from tracekit.patches import patched
 from tracekit_flower.replays.app.rehearsal import no_appending
+
+
+def silence() -> None:
+    """Drop all that this process prints from now on. The losses of a trial mean nothing."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
 
 
 @contextmanager

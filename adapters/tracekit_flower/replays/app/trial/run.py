@@ -32,7 +32,7 @@ from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.app.trial import turns as assignments
 from tracekit_flower.replays.app.trial.causes import Evidence, cause, suspects
 from tracekit_flower.replays.app.trial.client import TOO_LONG, Lookups, Request, TrialClientMaker
-from tracekit_flower.replays.app.trial.harmless import no_lasting_writes
+from tracekit_flower.replays.app.trial.harmless import no_lasting_writes, silence
 from tracekit_flower.replays.app.trial.reads import RUN_CONFIG, Read, Reads
 from tracekit_flower.replays.app.trial.verdicts import Turn, Verdict, judge, with_picks
 from tracekit_flower.replays.grids import Participation
@@ -115,6 +115,7 @@ class _Trial:
 
     def __call__(self) -> Findings:
         findings = Findings()
+        silence()
         client = TrialClientMaker(self.maker, self.diverted)
         try:
             engines.run("local", lambda grid: self._serve(findings, grid), client, len(self.plan.ids), workers=1)
@@ -258,20 +259,22 @@ class _Turns:
                 return
 
     def _take(self, assignment: Assignment, request: Request) -> Turn:
-        node = self._nodes[assignment.index]
-        reply = self._send(self._messages.get(node) or next(iter(self._messages.values())), assignment, request)
+        # The assignment says which client a node plays, so one that the server did not pick can use another's message.
+        like = self._messages.get(self._nodes[assignment.index]) or next(iter(self._messages.values()))
+        node = like.metadata.dst_node_id
+        reply = self._send(like, node, assignment, request)
         lookups, report = Lookups.take_from(reply), take_report(reply)
         if reply.has_error():
             return Turn(assignment, {}, None, lookups, reply.error.reason)
         turn = Turn(assignment, {"train": report}, answer_in(reply, report, WEIGHT_KEYS).weight, lookups)
         if self._evaluation is None or request.changes or not assignment.samples("evaluate"):
             return turn
-        reply = self._send(self._evaluation, assignment, request)
+        reply = self._send(self._evaluation, node, assignment, request)
         return turn if reply.has_error() else replace(turn, reports={**turn.reports, "evaluate": take_report(reply)})
 
-    def _send(self, like: Message, assignment: Assignment, request: Request) -> Message:
+    def _send(self, like: Message, node: int, assignment: Assignment, request: Request) -> Message:
         kind, group = like.metadata.message_type, like.metadata.group_id
-        message = Message(like.content, self._nodes[assignment.index], kind, group_id=group)
+        message = Message(like.content, node, kind, group_id=group)
         add_assignment(message, assignment)
         request.add_to(message)
         [reply] = self._grid.send_and_receive([message])
