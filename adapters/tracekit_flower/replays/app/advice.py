@@ -14,6 +14,8 @@ _DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: 
 def advise(factor: str, configs: Configs, data: AppData, causes: Mapping[str, str] | None = None) -> str:
     """How to connect a factor to an app on which it had no effect. `causes` are those that a trial has shown."""
     leave = f"Or leave it out with --except {factor}."
+    if causes and factor in causes and all(factor != scalar.name for scalar in configs.kept):
+        return f"{causes[factor]} {leave}"
     if factor == "steering":
         return "" if data.sets else f"The app's data cannot be steered: {data.problem}."
     if factor == "steps":
@@ -33,8 +35,7 @@ def advise(factor: str, configs: Configs, data: AppData, causes: Mapping[str, st
         )
     for scalar in configs.keys:
         if factor == scalar.name:
-            cause = None if scalar in configs.kept else (causes or {}).get(factor)
-            return f"{cause or _on_keys(scalar, configs, data)} {leave}"
+            return f"{_on_keys(scalar, configs, data)} {leave}"
     if factor not in ("volume", "labels", "volume,labels"):
         return f"The app's server must send its messages through the Grid that it is given. {leave}"
     if not data.sets:

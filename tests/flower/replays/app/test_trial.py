@@ -172,8 +172,10 @@ def test_huge_clients_are_tried_on_a_few_batches_with_no_last_batch_of_one(tmp_p
 def test_a_short_last_batch_that_is_dropped_is_foreseen(tmp_path):
     build(tmp_path / "app", data=edited(PLAIN_DATA, "shuffle=True", "shuffle=True, drop_last=True"))
 
-    unobserved = [factor for factor, each in forecast(tmp_path).items() if each.result == "cannot be observed"]
+    found = forecast(tmp_path)
 
+    unobserved = [factor for factor, each in found.items() if each.result == "cannot be observed"]
+    assert "as with drop_last" in found["labels"].advice
     assert unobserved == replay_app(tmp_path)[0].run.unverified_factors == ["labels"]
 
 
@@ -205,7 +207,7 @@ def test_data_that_cannot_be_steered_does_not_follow(tmp_path):
     found = forecast(tmp_path, trace_of(volume=100))["volume"]
 
     assert found.result == "does not follow"
-    assert "reported 400 samples, and the plan has 100" in found.advice
+    assert "reported 400 samples, and was to have 100" in found.advice
 
 
 @pytest.mark.slow

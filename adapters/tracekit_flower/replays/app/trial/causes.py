@@ -1,4 +1,4 @@
-"""Why an app did or did not train with its planned value of a scalar factor, going by what a trial saw of it."""
+"""Why an app was not seen to follow a factor, going by what it looked at and what it did in a trial."""
 
 import math
 import re
@@ -107,6 +107,39 @@ def cause(evidence: Evidence, keys: Keys, folder: Path) -> str:
     if not set_keys:
         return f"The app {did}, and the replay found no config key for its {scalar.noun}. {fix}"
     return f"The replay set {source} key {key}, but the client does not look it up, and {did}. {fix}"
+
+
+def why_unseen(evidence: Evidence, keys: Keys) -> str:
+    """Why the value that the app trained with could not be told, or nothing if the turns do not show why."""
+    scalar, turn, read = evidence.scalar, evidence.turns[-1], evidence.reads(keys)[-1]
+    reads = f"reads {named(read)} ({read.line}), but " if read and read.key != ALL else ""
+    if turn.found(scalar) is None:
+        return (
+            f"The app {reads}trains in a way that does not show its {scalar.noun}. "
+            f"Tell the recorder what it uses, with `declare({scalar.field}=...)`."
+        )
+    if any(each.profile().origins.get(scalar.field) == "partial" for each in evidence.turns):
+        return f"The app {reads}ends its training in the middle of a pass, or trains on more than one data set."
+    return ""
+
+
+def why_labels_unseen(turns: Sequence[Turn]) -> str:
+    """Why the labels of an app that had the assigned number of samples could not be counted in full, if that shows."""
+    for turn in turns:
+        profile, volume = turn.profile(), turn.assignment.samples("train")
+        if profile.volume != volume:
+            return ""
+        if profile.label_counts is None:
+            return (
+                "The app has the planned number of samples, but nothing shows which labels its loss uses. Name their "
+                "key with --node-config tracekit-label-key=KEY, or pass them to `declare(labels=...)`."
+            )
+        used = sum(profile.label_counts.values())
+        if used < volume:
+            is_dropped = volume - used <= volume % (profile.batch_size or volume)
+            why = "as with drop_last" if is_dropped else "as with a limit on its steps, or with random batches"
+            return f"The app is given the planned samples, but in a trial turn it trained on {used} of {volume}, {why}."
+    return ""
 
 
 def _other_source(scalar: Scalar, reads: Sequence[Read], folder: Path) -> str | None:

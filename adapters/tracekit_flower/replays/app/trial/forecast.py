@@ -36,17 +36,14 @@ class Forecaster:
         # With participation off the replay still picks the clients, and stops if it cannot.
         if factor not in (*plan.factors, *plan.insisted) and (verdict is None or verdict.result == "follows"):
             return Forecast(factor, "off")
+        if verdict is None and factor in ("volume", "labels") and not self._data.sets:
+            return Forecast(factor, "does not follow", advice=self._advice(factor))
         if verdict is None:
-            return Forecast(factor, "cannot be observed", advice=self._why_not_tried(factor))
+            return Forecast(factor, "cannot be observed", advice=self._findings.failure)
         if verdict.result == "follows":
             return Forecast(factor, "follows", self._means(factor))
         advice = UNTIMED if factor == "timing" else self._advice(verdict.topic) if verdict.topic else ""
         return Forecast(factor, verdict.result, advice=f"{verdict.seen} {advice}".strip())
-
-    def _why_not_tried(self, factor: str) -> str:
-        if factor in ("volume", "labels") and not self._data.sets:
-            return self._advice(factor)
-        return self._findings.failure or ""
 
     def _means(self, factor: str) -> str:
         if factor == "participation":

@@ -17,6 +17,7 @@ from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import FACTORS, SCALARS, Scalar
 from tracekit.schema import Phase
+from tracekit.wording import counted
 from tracekit_flower import compat, engines
 from tracekit_flower.confinement.mirror import Mirror
 from tracekit_flower.confinement.rules import Rules
@@ -30,7 +31,7 @@ from tracekit_flower.replays.app.loading import AppImport
 from tracekit_flower.replays.app.rehearsal import Stopped, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.app.trial import turns as assignments
-from tracekit_flower.replays.app.trial.causes import Evidence, cause, suspects
+from tracekit_flower.replays.app.trial.causes import Evidence, cause, suspects, why_labels_unseen, why_unseen
 from tracekit_flower.replays.app.trial.client import TOO_LONG, Lookups, Request, TrialClientMaker
 from tracekit_flower.replays.app.trial.harmless import no_lasting_writes, silence
 from tracekit_flower.replays.app.trial.reads import RUN_CONFIG, Read, Reads
@@ -66,10 +67,17 @@ class Findings:
         return Evidence(scalar, self.turns, self.server_reads, self.obeyed.get(scalar))
 
     def causes(self, configs: Configs, folder: Path) -> dict[str, str]:
-        """For each scalar factor that the app in `folder` did not follow: why, and what to change."""
-        failed = {factor for factor, verdict in self.verdicts.items() if verdict.result == "does not follow"}
-        seen = [each for each in configs.keys if each.name in failed and self.turns and self.turns[-1].found(each)]
-        return {scalar.name: cause(self.evidence(scalar), configs.keys[scalar], folder) for scalar in seen}
+        """For the factors that the app in `folder` was not seen to follow: why, as far as the turns show it."""
+        results = {factor: verdict.result for factor, verdict in self.verdicts.items() if self.turns}
+        causes = {}
+        for scalar, keys in configs.keys.items():
+            if results.get(scalar.name) == "does not follow" and self.turns[-1].found(scalar):
+                causes[scalar.name] = cause(self.evidence(scalar), keys, folder)
+            elif results.get(scalar.name) == "cannot be observed":
+                causes[scalar.name] = why_unseen(self.evidence(scalar), keys)
+        if results.get("labels") == "cannot be observed":
+            causes["labels"] = why_labels_unseen(self.turns)
+        return {factor: text for factor, text in causes.items() if text}
 
 
 def run_trial(
@@ -265,7 +273,9 @@ class _Turns:
         reply = self._send(like, node, assignment, request)
         lookups, report = Lookups.take_from(reply), take_report(reply)
         if reply.has_error():
-            return Turn(assignment, {}, None, lookups, reply.error.reason)
+            work = f"Client {assignment.id} failed in a trial turn of {counted(assignment.samples('train'), 'sample')}"
+            reason = reply.error.reason
+            return Turn(assignment, {}, None, lookups, reason if reason == TOO_LONG else f"{work}:\n{reason}")
         turn = Turn(assignment, {"train": report}, answer_in(reply, report, WEIGHT_KEYS).weight, lookups)
         if self._evaluation is None or request.changes or not assignment.samples("evaluate"):
             return turn

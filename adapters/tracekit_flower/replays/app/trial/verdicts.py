@@ -13,7 +13,7 @@ from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import Scalar, training_work
 from tracekit.planning.participation import OK, Picks
-from tracekit.schema import ClientRound, Phase, Round
+from tracekit.schema import ClientRound, Phase, Profile, Round
 from tracekit_flower.recorder.profiles import read_profile
 from tracekit_flower.recorder.server.messages import Report
 from tracekit_flower.replays.app.trial.client import Lookups
@@ -32,10 +32,14 @@ class Turn:
     lookups: Lookups
     failure: str | None = None
 
+    def profile(self) -> Profile:
+        """What was seen of the client's training."""
+        report = self.reports.get("train")
+        return read_profile(report.profile if report else {})
+
     def found(self, scalar: Scalar) -> Any:
         """The value that the client trained with, or None if it was not seen."""
-        report = self.reports.get("train")
-        return getattr(read_profile(report.profile), scalar.field) if report else None
+        return getattr(self.profile(), scalar.field)
 
 
 class Verdict(NamedTuple):
@@ -72,7 +76,8 @@ def judge(factor: str, turns: Sequence[Turn], plan: Plan, workload: Workload) ->
     with suppress(ReplayError):
         verification.close(_round_of(turns, alone))
     if verification.failures:
-        return Verdict("does not follow", f"In a trial turn, {verification.failures[0]}.", [*asked.topics, factor][0])
+        seen = verification.failures[0].replace("and the plan has", "and was to have")
+        return Verdict("does not follow", f"In a trial turn, {seen}.", [*asked.topics, factor][0])
     if factor in verification.run_fields()["factors"]:
         return Verdict("follows")
     return Verdict("cannot be observed", topic=factor)
