@@ -26,6 +26,7 @@ from tracekit.planning.fleet import Fleet, knows, read_fleet, resample
 from tracekit.planning.labels import Classes, LabelMap, check_classes, find_supply
 from tracekit.planning.mixes import evaluation_counts, lay_out, training_mixes
 from tracekit.planning.optimization import Optimization
+from tracekit.planning.own_parts import without_schedule
 from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks, trained_in_round_0
 from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import Floats, row_sums
@@ -120,7 +121,7 @@ def plan(
     seed = default_seed(trace) if seed is None else int(seed)
 
     picks = read_picks(trace)
-    fleet = recorded = scalars.without_schedule(read_fleet(trace), picks["train"])
+    fleet = recorded = without_schedule(read_fleet(trace), picks["train"])
     sources: Ints = np.arange(len(trace.ids))
     if clients is not None:
         copied = (recorded.counts.nnz + recorded.eval_counts.nnz + len(recorded.roster.owner)) * clients / len(sources)
@@ -246,7 +247,7 @@ def available_factors(trace: Trace) -> tuple[str, ...]:
 def _has(trace: Trace, scalar: Scalar) -> bool:
     if not scalar.relative or not knows(trace, scalar.field):
         return knows(trace, scalar.field)
-    return scalars.clients_differ(scalar, scalars.without_schedule(read_fleet(trace), read_picks(trace)["train"]))
+    return scalars.clients_differ(scalar, without_schedule(read_fleet(trace), read_picks(trace)["train"]))
 
 
 def _available(trace: Trace, timed: Trace) -> list[str]:

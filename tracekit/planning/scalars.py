@@ -1,16 +1,13 @@
 """The planned values of the factors that are one number a client: those of the table, and volume."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from tracekit.errors import TracekitError
 from tracekit.format.columns import Ints, Mask
-from tracekit.planning.factors import SCALARS, Scalar
+from tracekit.planning.factors import Scalar
 from tracekit.planning.fleet import Fleet
 from tracekit.planning.limits import MAX_SAMPLES
-from tracekit.planning.participation import OK, Picks
-from tracekit.planning.rounding import Floats, medians, nearest
+from tracekit.planning.rounding import Floats, nearest
 
 SAMPLES = 50_000
 """What the thesis shares out, for a trace and a data set that both lack a size."""
@@ -33,38 +30,6 @@ def scalar_values(scalar: Scalar, fleet: Fleet, common: float, *, on: bool = Tru
 
 def _rounded(scalar: Scalar, values: Floats | float) -> Floats:
     return nearest(values) if isinstance(scalar.default, int) else np.asarray(values)
-
-
-def without_schedule(fleet: Fleet, training: Picks) -> Fleet:
-    """`fleet` with only the clients' own part of the relative factors' values."""
-    values = {each.field: _own_part(fleet, fleet.values[each.field], training) for each in SCALARS if each.relative}
-    return replace(fleet, values={**fleet.values, **values})
-
-
-def _own_part(fleet: Fleet, values: Floats, training: Picks) -> Floats:
-    """`values` as they are if most clients were seen to keep theirs.
-
-    Otherwise they may follow a schedule, by the round or by a client's turns, which the workload would apply again.
-    Then a client's first value counts, in proportion to those of the clients that first trained in the same round.
-    """
-    rows = np.flatnonzero(~np.isnan(values))
-    if not len(rows) or not np.ptp(values[rows]):
-        return values
-    roster = fleet.roster
-    firsts = np.full(len(roster.ids), np.nan)
-    owners, places = np.unique(roster.owner[rows], return_index=True)
-    firsts[owners] = values[rows[places]]
-    changed = np.unique(roster.owner[rows][values[rows] != firsts[roster.owner[rows]]])
-    done = training.statuses == OK
-    trained, places, turns = np.unique(roster.rank[training.clients[done]], return_index=True, return_counts=True)
-    if len(np.setdiff1d(np.intersect1d(trained[turns > 1], owners), changed)) > len(changed):
-        return values
-    began = np.zeros(len(roster.ids), np.int64)
-    began[trained] = training.rounds[done][places]
-    _, groups = np.unique(began, return_inverse=True)
-    usual = medians(groups[owners], firsts[owners], groups.max() + 1)[groups]
-    scale = np.divide(np.median(firsts[owners]), usual, out=np.full(len(usual), np.nan), where=usual > 0)
-    return (firsts * scale)[roster.owner]
 
 
 def clients_differ(scalar: Scalar, fleet: Fleet) -> bool:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tracekit.format.columns import Ints, Text
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
+from tracekit.planning.factors import LEARNING_RATE
 from tracekit.planning.fleet import knows, read_fleet
 from tracekit.planning.optimization import Optimization
 from tracekit.planning.participation import OK, read_picks
@@ -46,6 +47,8 @@ class Expected:
     """By field of a profile."""
     strategy_options: str | None = None
     """The strategy as for `--strategy`, if the recording's config has its own in that form too."""
+    rate_key: str | None = None
+    """The key of `config` that holds the learning rate."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Differences:
     strategy: str | None
     config: Mapping[str, Any]
     expected: Expected
+    rates: Mapping[str, float] = field(default_factory=dict)
+    """The recording's `first_rates`, if it may be one of this workload."""
 
     def before(self, plan: Plan) -> list[str]:
         """The differences that a replay of `plan` is going to have."""
@@ -73,7 +78,7 @@ class Differences:
                 sentences += self._of_clients(plan, name, pairs[0], Optimization.of(fleet).column(name)[pairs[1]])
             else:
                 sentences += self._foreseen(plan, name)
-        return sentences
+        return sentences + self._of_rates(result)
 
     def _foreseen(self, plan: Plan, name: str) -> list[str]:
         instead = self.expected.choices[name].instead
@@ -101,6 +106,19 @@ class Differences:
             f"The run config differs: {then} in the recording, {now} in the replay. "
             f"To replay what was recorded, add --run-config {shlex.quote(then)}."
         ]
+
+    def _of_rates(self, result: Trace) -> list[str]:
+        """A common ratio of the rates that the run config does not explain, as when they came from node configs."""
+        key, config = self.expected.rate_key, self.expected.config
+        if not self.rates or (key and self.config.get(key) not in (None, config[key])):
+            return []
+        ratios = [rate / self.rates[client] for client, rate in first_rates(result).items() if client in self.rates]
+        if not ratios or LEARNING_RATE.agrees(ratios[0], 1, 0) or not LEARNING_RATE.agrees(min(ratios), max(ratios), 0):
+            return []
+        sentence = f"The learning rate differs: in round 1 the replay's were {ratios[0]:.3g} times the recording's."
+        if key and isinstance(config[key], int | float):
+            sentence += f" To replay what was recorded, add --run-config {key}={config[key] / ratios[0]:.6g}."
+        return [sentence]
 
     def _of_clients(self, plan: Plan, name: str, rows: Ints, used: NDArray[Any]) -> list[str]:
         """One sentence on all those `rows` of the plan that `used` another value of the field `name`."""
@@ -134,6 +152,16 @@ def of_built_in(trace: Trace, plan: Plan, described: Mapping[str, Any], *, is_ow
         ),
     }
     return Differences(trace.run.strategy, trace.run.config, Expected(described["strategy"], config, choices, options))
+
+
+def first_rates(trace: Trace) -> dict[str, float]:
+    """The learning rates above 0 of the clients that trained in round 1."""
+    if not knows(trace, LEARNING_RATE.field):
+        return {}
+    picks = read_picks(trace)["train"]
+    clients = picks.clients[(picks.rounds == 1) & (picks.statuses == OK)]
+    rates = trace.client_table.numbers(LEARNING_RATE.field).floats()[clients]
+    return {trace.ids[client]: rate for client, rate in zip(clients.tolist(), rates.tolist(), strict=True) if rate > 0}
 
 
 def recorded_accumulations(trace: Trace) -> list[int]:

@@ -18,6 +18,7 @@ from tracekit.schema import ClientRound, Phase, Profile, Round, Status
 from tracekit.wording import counted, listed
 from tracekit_flower.recorder.profiles import read_profile
 from tracekit_flower.recorder.server.messages import Report
+from tracekit_flower.replays.turn_schedules import TurnSchedule
 from tracekit_flower.replays.workload import Workload
 
 log = logging.getLogger("tracekit")
@@ -71,6 +72,7 @@ class Verification:
         self._turns: dict[tuple[int, Phase, str], _Observed] = {}
         self._closed = 0
         self._units: dict[Scalar, tuple[float, set[float]]] = {}
+        self._by_turn = {scalar: TurnSchedule(scalar) for scalar in plan.units}
         self._seen: set[str] = set()
         self._unseen: set[str] = set()
         self._noted: set[str] = set()
@@ -203,13 +205,15 @@ class Verification:
         known = {client: turn for client, turn in turns.items() if name in turn.found}
         if len(known) < len(turns):
             self._unseen.add(name)
+        for client, turn in known.items():
+            self._by_turn[scalar].add(client, turn.found[name], turn.planned[name])
         first = max(known, key=lambda client: known[client].planned[name], default=None)
         if first is None or not known[first].planned[name]:
             return
         unit = known[first].found[name] / known[first].planned[name]
         for client, turn in known.items():
             found, wanted = turn.found[name], unit * turn.planned[name]
-            if not scalar.agrees(found, wanted, turn.planned["volume"]):
+            if not (scalar.agrees(found, wanted, turn.planned["volume"]) or self._by_turn[scalar].holds):
                 had, its, planned = map(scalar.phrase.format, (found, known[first].found[name], wanted))
                 seen = f"client {client} had {had}, and beside client {first} with {its} the plan has {planned}"
                 raise ReplayError(f"{self._failed([name], number, seen)}\n{self.workload.advice(name)}")

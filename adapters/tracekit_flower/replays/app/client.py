@@ -1,8 +1,8 @@
 """The ClientApp of a replay: the user's own, steered by each message's assignment, and recorded."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -21,7 +21,7 @@ from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.engines.host import Answers, Host
 from tracekit_flower.project import Project, shipped
 from tracekit_flower.recorder.client import record_client
-from tracekit_flower.recorder.server.messages import phase_of, read_report
+from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays import workload
 from tracekit_flower.replays.app.assignment import Indices, run_by
 from tracekit_flower.replays.app.configs import Configs, tell_proximal_mu
@@ -31,11 +31,8 @@ from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained,
 from tracekit_flower.replays.app.rehearsal import (
     FunctionApp,
     Rehearsal,
-    SavedCall,
-    Stopped,
     has_model,
     loaders_of,
-    no_appending,
     scratch_mirror,
 )
 from tracekit_flower.replays.app.samples import as_sample_set
@@ -66,10 +63,10 @@ class AppClientMaker:
         if not sandbox.is_confined():
             return FunctionApp(_ClusterClient(self).handle)
         sandbox.keep_to(self.rules)
-        return FunctionApp(_AppClient(self).handle)
+        return FunctionApp(AppClient(self).handle)
 
 
-class _AppClient:
+class AppClient:
     """The app in one worker, which plays any client. It has the process to itself."""
 
     def __init__(self, maker: AppClientMaker) -> None:
@@ -134,7 +131,7 @@ class _AppClient:
 class _PlannedCall:
     """One client's handling of one training or evaluation message."""
 
-    def __init__(self, client: _AppClient, phase: Phase, assignment: Assignment, loaded: LoadedData) -> None:
+    def __init__(self, client: AppClient, phase: Phase, assignment: Assignment, loaded: LoadedData) -> None:
         self._client, self._phase, self._assignment, self._loaded = client, phase, assignment, loaded
         self._seed: int | None = derive_seed(assignment.seed, phase, assignment.id, assignment.round)
         self._assigned = loaded.sets.keys() - loaded.datasets.keys()
@@ -158,6 +155,7 @@ class _PlannedCall:
                 stack.enter_context(steering.active())
                 if self.unsteered:
                     stack.enter_context(same_splits())
+                stack.enter_context(maker.configs.scaled_optimizers(self._assignment))
             if mu is not None and self._phase == "train":
                 # A PyTorch app is told that μ is 0 and gets our term, so it is applied once whatever the app does.
                 tell_proximal_mu(0.0 if loaders else mu, message, context, maker.project.reads_proximal_mu)
@@ -221,33 +219,6 @@ def _correct_weight(reply: Message, resized: dict[int, int]) -> None:
             weight = record[key]
             if isinstance(weight, int) and weight not in resized.values():
                 record[key] = resized.get(weight, weight)
-
-
-def rehearse_rates(maker: AppClientMaker, call: SavedCall, assignments: Sequence[Assignment]) -> list[float | None]:
-    """The learning rate with which the app begins each assignment, or None if it is not seen. This needs a sandbox."""
-    with no_appending(maker.mirror.folder):
-        client = _AppClient(maker)
-        return [_first_rate(client, call, assignment) for assignment in assignments]
-
-
-def _first_rate(client: _AppClient, call: SavedCall, assignment: Assignment) -> float | None:
-    """A PyTorch optimizer's rate as it is about to take its first step, or else the one that the app declares."""
-    rates = []
-
-    def stop(optimizer: Any, *args: Any) -> None:
-        rates.append(optimizer.param_groups[0].get("lr"))
-        raise Stopped
-
-    message, context = call.unpack()
-    workload.add_assignment(message, assignment)
-    with suppress(Stopped), ExitStack() as stack:
-        if client.loaders is not None:
-            from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-            stack.enter_context(register_optimizer_step_pre_hook(stop))
-        report = read_report(client.handle(message, context))
-        rates.append(report.profile.get("learning_rate") if report else None)
-    return None if rates[0] is None else float(rates[0])
 
 
 class _ClusterClient:

@@ -5,8 +5,9 @@ import difflib
 import json
 import re
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from flwr.app import Context, Message
 
@@ -22,6 +23,18 @@ from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays.app.keys import PARTITIONS, PROXIMAL_MU, ROUNDS, Keys, keys_of
 from tracekit_flower.replays.app.optimization import OptimizationKeys
 from tracekit_flower.replays.settings import Settings
+
+Scaling = Literal["when made", "in steps"]
+
+
+@dataclass(frozen=True)
+class RateMeans:
+    """How a client gets its multiple of the app's learning rate."""
+
+    scaling: Scaling | None = None
+    """When its PyTorch optimizers are scaled. With None, the rates in its configs are."""
+    sent: Mapping[int, float] = field(default_factory=dict)
+    """By client, the multiple that the server has already put into the rate that it sends."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,7 @@ class Configs:
     recorded: tuple[str, ...]
     """The fields "optimizer" and "accumulation", if the trace has them."""
     optimization: OptimizationKeys = field(default_factory=OptimizationKeys)
+    rate_means: RateMeans = field(default_factory=RateMeans)
     rounds: int | None = None
 
     def run_config(self, alone: bool = False) -> Config:
@@ -104,7 +118,22 @@ class Configs:
                 continue
             if keys.named:
                 context.run_config.setdefault(keys.named, value)
-            _set_everywhere(keys, value, message, context, times=scalar.relative)
+            if not scalar.relative:
+                _set_everywhere(keys, value, message, context)
+            elif not self.rate_means.scaling:
+                keys.set(context.run_config, value, times=True)
+                keys.set(context.node_config, value, times=True)
+                for table, record in training_configs(message):
+                    keys.set(record, value / self.rate_means.sent.get(assignment.index, 1), table, times=True)
+
+    def scaled_optimizers(self, assignment: Assignment) -> AbstractContextManager[None]:
+        """Inside the block, a PyTorch app with a hard-coded learning rate has the assignment's multiple."""
+        if not self.rate_means.scaling:
+            return nullcontext()
+        from tracekit_torch.steering.rates import scaled_in_steps, scaled_when_made
+
+        scaled = scaled_when_made if self.rate_means.scaling == "when made" else scaled_in_steps
+        return scaled(assignment.learning_rate)
 
 
 def make_configs(
@@ -186,11 +215,11 @@ def _mentions(project: Project, component: Component, key: str) -> bool:
     return any(re.search(f"[\"']{re.escape(key)}[\"']", text) for text in texts)
 
 
-def _set_everywhere(keys: Keys, value: float, message: Message, context: Context, *, times: bool = False) -> None:
-    keys.set(context.run_config, value, times=times)
-    keys.set(context.node_config, value, times=times)
+def _set_everywhere(keys: Keys, value: float, message: Message, context: Context) -> None:
+    keys.set(context.run_config, value)
+    keys.set(context.node_config, value)
     for table, record in training_configs(message):
-        keys.set(record, value, table, times=times)
+        keys.set(record, value, table)
 
 
 def training_configs(message: Message) -> list[tuple[str, MutableMapping[str, Any]]]:

@@ -15,7 +15,6 @@ from tracekit.errors import ReplayError, TracekitError
 from tracekit.files import claim_folder
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
-from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import LEARNING_RATE
 from tracekit.planning.plans import PHASES
 from tracekit.wording import counted
@@ -27,17 +26,18 @@ from tracekit_flower.confinement.sandbox import Sandbox
 from tracekit_flower.project import read_project
 from tracekit_flower.recorder.server import values
 from tracekit_flower.replays.app.advice import advise
-from tracekit_flower.replays.app.client import AppClientMaker, rehearse_rates
+from tracekit_flower.replays.app.client import AppClientMaker
 from tracekit_flower.replays.app.configs import Configs, is_recording_of, make_configs, training_configs
 from tracekit_flower.replays.app.data import AppData, check_supply, discover
 from tracekit_flower.replays.app.loading import AppImport
 from tracekit_flower.replays.app.optimization import OptimizationKeys, accumulation_choice, find_keys, optimizer_choice
+from tracekit_flower.replays.app.rates import extreme_turns, find_means
 from tracekit_flower.replays.app.rehearsal import run_confined, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.app.source import Source
 from tracekit_flower.replays.app.trial.forecast import Forecaster
 from tracekit_flower.replays.app.trial.run import Findings, run_trial
-from tracekit_flower.replays.differences import Differences, Expected, recorded_accumulations
+from tracekit_flower.replays.differences import Differences, Expected, first_rates, recorded_accumulations
 from tracekit_flower.replays.forecasts import Forecast
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.strategies import parse_strategy, swapped_name
@@ -70,6 +70,9 @@ class AppWorkload:
                 '"proximal_mu"), or choose another --strategy.'
             )
         self._model_seed = model_seed
+        # Under `run_simulation`, Flower knows neither the app's name nor its config.
+        nameless = trace.run.source in ("deployment", "simulation") and not trace.run.config
+        self._may_be_own = nameless or is_recording_of(project, trace.run)
         self._source, self._optimizers = Source(project.folder), outline.optimization.names
         self._allowed = [Path(path).expanduser().resolve() for path in settings.allowed_paths()]
         self.rounds = self._configs.round_keys.value(self._configs.run_config())
@@ -116,18 +119,17 @@ class AppWorkload:
     def differences(self, trace: Trace) -> Differences:
         """How the app, as it is set up now, differs from the recording."""
         configs, seen, keys = self._configs, self._data.seen, self._optimization
-        config, is_own = self._client_config(), is_recording_of(self._project, trace.run)
+        config = self._client_config()
         compared = {key: value for key, value in configs.common().items() if key not in configs.optimization_keys()}
-        # Under `run_simulation`, Flower knows neither the app's name nor its config.
-        may_be_own = is_own or (trace.run.source in ("deployment", "simulation") and not trace.run.config)
-        source, accumulations = self._source, recorded_accumulations(trace)
+        source, may_be_own, accumulations = self._source, self._may_be_own, recorded_accumulations(trace)
         choices = {
             "optimizer": optimizer_choice(keys, config, source, self._optimizers, seen.optimizers, may_be_own),
             "accumulation": accumulation_choice(keys, config, source, accumulations, may_be_own),
         }
         strategy = swapped_name(seen.strategy, self._choice) if self._choice else seen.strategy
-        expected = Expected(strategy, compared if is_own else {}, choices)
-        return Differences(trace.run.strategy, trace.run.config, expected)
+        rate_key = next((key for key in configs.keys[LEARNING_RATE].chosen if key in compared), None)
+        expected = Expected(strategy, compared if may_be_own else {}, choices, rate_key=rate_key)
+        return Differences(trace.run.strategy, trace.run.config, expected, first_rates(trace) if may_be_own else {})
 
     def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
         if not self._data.labelled():
@@ -148,9 +150,8 @@ class AppWorkload:
     def client(self, plan: Plan) -> Callable[[], ClientApp]:
         check_supply(self._data, self._configs, plan)
         self._note_overruled(plan)
-        if LEARNING_RATE in plan.units and self._has_planned_rates(plan):
-            log.info("The app gives its clients their different learning rates by itself, so the replay leaves them.")
-            self._configs = self._configs.keeping(LEARNING_RATE)
+        if LEARNING_RATE in plan.units:
+            self._configs = self._with_rate_means(plan)
         return self._client_maker(plan, self._configs, self._mirror)
 
     def sandbox(self) -> Sandbox:
@@ -216,20 +217,22 @@ class AppWorkload:
             proximal_mu=self._proximal_mu,
         )
 
-    def _has_planned_rates(self, plan: Plan) -> bool:
-        """Whether the app by itself gives the clients with the lowest and the highest multiple rates in that ratio."""
-        turns = sorted(_first_turns(plan), key=lambda turn: turn.learning_rate)
-        if not self._data.training or not turns or turns[0].learning_rate == turns[-1].learning_rate:
-            return False
-        low, high = turns[0], turns[-1]
-        # These clients may write, so they must not run where the replay will.
-        mirror = scratch_mirror(self._mirror) if self._mirror is self.rules.mirror else self.rules.mirror
-        maker = self._client_maker(plan, self._configs.keeping(LEARNING_RATE), mirror)
-        rehearse = partial(rehearse_rates, maker, self._data.training, [low, high])
-        lowest, highest = run_confined(self._project, self.rules, rehearse)
-        if lowest is None or highest is None or lowest >= highest:
-            return False
-        return LEARNING_RATE.agrees(lowest, highest * low.learning_rate / high.learning_rate, low.samples("train"))
+    def _with_rate_means(self, plan: Plan) -> Configs:
+        """The configs with which each client gets its planned learning rate, and gets its multiple only once."""
+        turns = extreme_turns(plan)
+        if not self._data.training or not turns:
+            return self._configs
+        means = None
+        # Rates that came to differ only in the course of the app's own run did so by its own doing.
+        if not (self._may_be_own and turns[0].learning_rate == turns[1].learning_rate):
+            # These clients may write, so they must not run where the replay will.
+            mirror = scratch_mirror(self._mirror) if self._mirror is self.rules.mirror else self.rules.mirror
+            rehearse = partial(find_means, self._client_maker(plan, self._configs, mirror), self._data.training, turns)
+            means = run_confined(self._project, self.rules, rehearse)
+        if means is None:
+            log.info("The app gives its clients their different learning rates by itself, so the replay leaves them.")
+            return self._configs.keeping(LEARNING_RATE)
+        return replace(self._configs, rate_means=means)
 
     def _note_overruled(self, plan: Plan) -> None:
         """Warn of each `--run-config` value that the replay replaces."""
@@ -256,12 +259,3 @@ class AppWorkload:
             ) from error
         mirror.remove()
         self.rules.mirror.remove()
-
-
-def _first_turns(plan: Plan) -> list[Assignment]:
-    """Each client's assignment for the first round in which it trains, if it has anything to train on."""
-    rounds: dict[int, int] = {}
-    for round in range(plan.rounds, 0, -1):
-        rounds |= {turn.client: round for turn in plan.turns(round) if turn.status == "ok"}
-    turns = [plan.assignment(client, round) for client, round in rounds.items()]
-    return [turn for turn in turns if turn.epochs and turn.samples("train")]

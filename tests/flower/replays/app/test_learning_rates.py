@@ -42,12 +42,10 @@ def test_each_client_gets_its_multiple_of_the_apps_rate_and_schedule(tmp_path):
     assert result.run.config["lr"] == 0.2
 
 
-def test_a_hard_coded_rate_stops_the_replay_unless_the_factor_is_left_out(tmp_path):
+def test_a_hard_coded_rate_is_multiplied_unless_the_factor_is_left_out(tmp_path):
     app_with(tmp_path, "0.1")
 
-    with pytest.raises(ReplayError, match=r"(?s)learning-rate did not take effect.*--except learning-rate"):
-        replay_app(tmp_path, FLEET)
-
+    assert rates(replay_app(tmp_path, FLEET)[1]) == pytest.approx(2 * [0.05, 0.1, 0.4])
     assert set(rates(replay_app(tmp_path, FLEET, name="left", exclude="learning-rate")[1])) == {0.1}
 
 
