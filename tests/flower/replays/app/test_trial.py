@@ -137,12 +137,12 @@ def test_a_value_that_a_legacy_server_sends_under_another_name_is_found(tmp_path
 
 
 @pytest.mark.slow
-def test_learning_rates_follow_by_their_key_and_another_key_is_named(tmp_path):
+def test_learning_rates_follow_by_their_key_or_else_in_the_optimizer(tmp_path):
     loops = edited(LOOPS, "lr=0.1", "lr=context.run_config[context.run_config['key']]")
     build(tmp_path / "app", loops=loops, config={**CONFIG, "lr": 0.1, "eta": 0.05, "key": "lr"})
 
     assert forecast(tmp_path, RATED)["learning-rate"].means == "run config key lr"
-    assert "from run config key eta" in forecast(tmp_path, RATED, run_config="key='eta'")["learning-rate"].advice
+    assert "PyTorch optimizers" in forecast(tmp_path, RATED, run_config="key='eta'")["learning-rate"].means
 
 
 @pytest.mark.slow

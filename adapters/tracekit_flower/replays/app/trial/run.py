@@ -133,7 +133,8 @@ class _Trial:
 
     def _serve(self, findings: Findings, grid: Grid) -> None:
         maker, reads = self.maker, Reads(self.maker.mirror.folder)
-        participation = _NotedParticipation(_hardest_round(self.plan), grid.get_node_ids(), lambda round: None)
+        planned = assignments.extremes(self.plan, _tried_scalars(self.plan))
+        participation = _TrialParticipation(self.plan, grid.get_node_ids(), [turn.index for turn in planned])
         first = _UntilTraining(grid, participation)
         config = reads.config(RUN_CONFIG, maker.configs.run_config())
         imported = AppImport(maker.project, maker.mirror)
@@ -146,7 +147,13 @@ class _Trial:
         if first.failure:
             findings.verdicts["participation"] = Verdict("does not follow", _in_a_trial(first.failure))
         findings.picks = first.means
-        _Turns(self, findings, grid, first).run()
+        _Turns(self, findings, grid, first).run(planned)
+
+
+def _tried_scalars(plan: Plan) -> list[Scalar]:
+    """The relative ones come first, since only the clients at their two ends can show them."""
+    scalars = [scalar for scalar in reversed(SCALARS) if scalar.name in (*plan.factors, *plan.insisted)]
+    return sorted(scalars, key=lambda scalar: not scalar.relative)
 
 
 def _in_a_trial(failure: str) -> str:
@@ -154,28 +161,39 @@ def _in_a_trial(failure: str) -> str:
     return f"In a trial round, {failure.partition(': in round 1 ')[2]}" if ": in round 1 " in failure else failure
 
 
-def _hardest_round(plan: Plan) -> Plan:
-    """`plan`, beginning with a round that has few clients. Any server can be made to train all of them."""
+def _trial_round(plan: Plan, tried: Sequence[int]) -> Plan:
+    """`plan`, beginning with a round for the `tried` clients. It has all clients only if the plan's rounds all do.
+
+    Any server can be made to train all of them, so only such a round shows whether it can be made to train some.
+    """
     if not plan.schedule.imposed:
         return plan
     rounds = range(1, min(plan.rounds, _ROUNDS_LOOKED_AT) + 1)
     picks = [columns[0] for number in rounds if (columns := plan.turn_columns(number, "train")) and len(columns[0])]
-    return with_picks(plan, min(picks, key=len, default=np.arange(len(plan.ids))))
+    fewest = min(picks, key=len, default=np.arange(len(plan.ids)))
+    choices = [np.union1d(fewest, tried), np.unique(tried)] if tried and len(fewest) < len(plan.ids) else []
+    return with_picks(plan, next((clients for clients in choices if len(clients) < len(plan.ids)), fewest))
 
 
-class _NotedParticipation(Participation):
-    sampled = False
-    """Whether the server has asked one of Flower's samplers for the clients to train."""
+class _TrialParticipation(Participation):
+    """Has Flower's samplers pick the `tried` clients, since a server may write a message of its own for each."""
+
+    def __init__(self, plan: Plan, nodes: Iterable[int], tried: Sequence[int]) -> None:
+        super().__init__(_trial_round(plan, tried), nodes, lambda round: None)
+        self._tried = {self.nodes[client] for client in tried}
+        self.sampled = False
+        """Whether the server has asked one of those samplers for the clients to train."""
 
     def pick(self, size: int, during: tuple[int, Phase] | None, *args: Any) -> list[int]:
         self.sampled |= during is not None
-        return super().pick(size, during, *args)
+        picks = super().pick(size, during, *args)
+        return sorted(self._tried.union(picks)) if during and not self.imposed else picks
 
 
 class _UntilTraining(GridWrapper):
     """Stops the server at its first request to train, and keeps those messages."""
 
-    def __init__(self, inner: Grid, participation: _NotedParticipation) -> None:
+    def __init__(self, inner: Grid, participation: _TrialParticipation) -> None:
         super().__init__(inner)
         self.participation = participation
         self.messages: list[Message] = []
@@ -218,11 +236,10 @@ class _Turns:
         required = (*trial.plan.factors, *trial.plan.insisted)
         self._factors = [factor for factor in FACTORS if factor in required and factor != "participation"]
 
-    def run(self) -> None:
+    def run(self, planned: Sequence[Assignment]) -> None:
         """First with values of the trial's own. If anything is amiss, which may be due to those, with the plan's."""
         plan, configs, findings = self._trial.plan, self._trial.maker.configs, self._findings
-        scalars = [scalar for scalar in reversed(SCALARS) if scalar.name in self._factors]
-        planned = assignments.extremes(plan, scalars)
+        scalars = _tried_scalars(plan)
         if not planned:
             raise ReplayError("In this plan no client with samples gets to train.")
         own = {each: keys.value(configs.run_config()) for each, keys in configs.replaced().items() if each in scalars}
