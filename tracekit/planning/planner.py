@@ -12,6 +12,7 @@ from tracekit.format import as_trace, fingerprint
 from tracekit.format.columns import Ints, Text
 from tracekit.format.trace import Trace
 from tracekit.planning import limits, scalars
+from tracekit.planning.app_data import AppFit, AppSamples
 from tracekit.planning.factors import (
     BATCH_SIZE,
     FACTORS,
@@ -54,6 +55,7 @@ def plan(
     classes: Classes | None = None,
     timing_from: Trace | PathLike | None = None,
     app_values: Mapping[str, float | None] | None = None,
+    app_samples: AppSamples | None = None,
 ) -> Plan:
     """Decide what each client does in each round of a replay of `trace`.
 
@@ -85,6 +87,8 @@ def plan(
         Another trace, from whose clients of the same ids the speeds are taken.
     app_values
         For a replay into an app: its own value of each scalar factor, or None if it does not tell.
+    app_samples
+        For a replay into an app: what its rehearsals showed of its data.
 
     Examples
     --------
@@ -135,6 +139,10 @@ def plan(
     limits.check_size(
         "The plan would have {} turns", schedule.sizes(rounds)[0], limits.MAX_TURNS, "Lower --rounds or --clients."
     )
+    fit = AppFit(app_samples or AppSamples(), fleet, factors, left, seed)
+    fleet, mode = fit.fleet, "exact" if "labels" in fit.taken else mode
+    if clients is None and not knows(trace, "volume", "label_counts"):  # The app's were the same in the recording.
+        recorded = fleet
     supply, mapped = find_supply(fleet, classes, label_map)
     notes += mapped + schedule.notes(rounds)
     if "participation" in factors and (early := trained_in_round_0(trace)):
@@ -149,10 +157,12 @@ def plan(
     notes += said
     values = fleet.values
     common = scalars.common_volume(fleet, sum(classes[0].values()) if classes else scalars.SAMPLES)
-    sizes = scalars.volumes(fleet, values["volume"], common, scale, on="volume" in factors)
+    sizes = scalars.volumes(fleet, values["volume"], common, scale, on=fit.has_volumes)
     unknown = np.isnan(values["volume"])
-    if "volume" in factors or unknown.all():
+    if "volume" in factors or (unknown.all() and "volume" not in left):
         notes += scalars.unknown_note(fleet, unknown, "volumes", f"{max(common * scale, common > 0):,.0f} samples")
+
+    sizes, planned[BATCH_SIZE] = fit.without_batches_of_one(sizes, planned[BATCH_SIZE], fixed)
 
     # A client without a mix of its own gets the pooled one, which has every label.
     own = np.fmax(np.diff(fleet.counts.indptr), values["distinct_labels"]) * (mode is not None)
@@ -161,8 +171,11 @@ def plan(
     mixes, mixed = training_mixes(fleet, sizes, supply, mode, seed)
     train = mixes.counts(sizes, fleet.roster.owner, seed)
     evaluate = evaluation_counts(
-        fleet, mixes, train, supply, scale, seed, volume="volume" in factors, exact=mode == "exact"
+        fleet, mixes, train, supply, scale, seed, volume=fit.has_volumes, exact=mode == "exact"
     )
+    train = fit.within_sites(train, supply.classes, "train", exact=mode == "exact")
+    evaluate = fit.within_sites(evaluate, supply.classes, "evaluate", exact=False)
+    notes += fit.notes + ([] if "labels" in left else mixed)
 
     # Samples are dealt in the order in which clients first train. A run's trace knows nothing of those that never did,
     # and its seed could not reproduce it if they came before the others.
@@ -174,7 +187,7 @@ def plan(
         factors=factors,
         seed=seed,
         rounds=rounds,
-        notes=(*notes, *mixed, *supply.reuse_note(shares.totals)),
+        notes=(*notes, *([] if fit.keeps_partitions else supply.reuse_note(shares.totals))),
         parent=fingerprint(trace),
         roster=fleet.roster,
         supply=supply,

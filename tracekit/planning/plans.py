@@ -15,6 +15,7 @@ from tracekit.format.columns import Column, Ints, Lists, Numbers, Table, Text
 from tracekit.format.encoding import complete, offsets_of, shape_of
 from tracekit.format.trace import Trace
 from tracekit.planning import limits
+from tracekit.planning.app_data import keeps_partitions
 from tracekit.planning.assignments import Assignment, Turn
 from tracekit.planning.factors import EPOCHS, Scalar
 from tracekit.planning.fleet import Roster, count_columns, matches
@@ -171,6 +172,8 @@ def _clients(plan: Plan) -> Table:
     """The table of clients, with their changes, for a dry run."""
     roster = plan.roster
     splits = {"": plan.train.counts} | ({"eval_": plan.evaluate.counts} if plan.evaluation_recorded else {})
+    if keeps_partitions(plan.left):
+        splits = {}
 
     known = {scalar.field: values for scalar, values in plan.values.items() if plan.kept.get(scalar, True)}
 

@@ -31,10 +31,13 @@ class Mirror:
 
     The folders above the app's are mirrored too, so that `../data` resolves. What is `allowed` to change is always
     linked. The mirror is deleted when its maker ends, in whatever way; a pickled one does not own its files.
+    The paths that are `left_out`, relative to the app's folder, are not in it.
     """
 
-    def __init__(self, app: Path, allowed: Iterable[Path] = (), within: Path | None = None) -> None:
-        self.app, self.allowed = app, tuple(allowed)
+    def __init__(
+        self, app: Path, allowed: Iterable[Path] = (), within: Path | None = None, left_out: Iterable[Path] = ()
+    ) -> None:
+        self.app, self.allowed, self.left_out = app, tuple(allowed), frozenset(left_out)
         # The same name each time if it is free, as libraries cache what they derive from a file under its path.
         name = f"{PREFIX}{derive_seed(0, str(app)) % 16**8:08x}"
         self.top = claim_folder((within or Path(tempfile.gettempdir()).resolve()) / name, mode=0o700)
@@ -109,7 +112,7 @@ class Mirror:
         written = self.written()
         if not written:
             return self
-        fresh = Mirror(self.app, self.allowed, within=self.temporary)
+        fresh = Mirror(self.app, self.allowed, within=self.temporary, left_out=self.left_out)
         additions: dict[Path, list[Path]] = {}
         for name in (file.relative_to(self._root) for file in written):
             new = [part for part in (name, *name.parents) if not os.path.lexists(fresh._root / part)]
@@ -172,16 +175,19 @@ class Mirror:
 
     def _mirror(self, real: Path, mirrored: Path) -> None:
         """Give `mirrored` the folders of `real`, copies of its code and its nearest files, and links to the rest."""
-        paths = list(files_of(real, lambda path: not _stays_a_link(path) and not self.allows(path)))
+        paths = list(files_of(real, lambda path: not (_stays_a_link(path) or self.allows(path) or self._lacks(path))))
         files = _files_to_copy(paths)
         copy_folder(real, mirrored, {*filter(Path.is_dir, paths), *files}.__contains__, self._link_for)
         for copy in (mirrored / file.relative_to(real) for file in files):
             self._copies[copy] = _stamp(copy)
 
-    def _link_for(self, path: Path) -> Path:
+    def _lacks(self, path: Path) -> bool:
+        return bool(self.left_out) and path.is_relative_to(self.app) and path.relative_to(self.app) in self.left_out
+
+    def _link_for(self, path: Path) -> Path | None:
         """Where the link that stands for `path` leads. A link into the app's folder must lead into the mirror."""
         if not _stays_a_link(path):
-            return path
+            return None if self._lacks(path) else path
         target = Path(os.path.realpath(path))
         return self.folder / target.relative_to(self.app) if target.is_relative_to(self.app) else target
 

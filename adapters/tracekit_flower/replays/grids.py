@@ -7,7 +7,6 @@ sits between the two.
 
 import json
 import logging
-import os
 import random
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
@@ -23,6 +22,7 @@ from tracekit.schema import Phase
 from tracekit.seeds import derive_seed
 from tracekit.wording import counted
 from tracekit_flower.compat import EXPIRED, RAISED, UNREACHABLE, error_reply
+from tracekit_flower.engines import memory
 from tracekit_flower.grid_wrapper import GridWrapper
 from tracekit_flower.recorder.client import REPORT_KEY
 from tracekit_flower.recorder.server.messages import phase_of, read_report, round_of
@@ -33,7 +33,7 @@ log = logging.getLogger("tracekit")
 _CODES = {"error": RAISED, "timeout": EXPIRED, "lost": UNREACHABLE}
 NO_EVALUATION = "No evaluate function registered"
 """What Flower raises in an app that only trains. Its server goes on, so a replay does too."""
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_MEMORY = memory.PHYSICAL
 Sent = tuple[Message, Assignment]
 
 

@@ -94,7 +94,8 @@ def _with_app(trace: Trace, settings: Settings, dry_run: bool) -> Prepared:
     workload = AppWorkload(trace, settings, outline, seed)
     if settings.rounds is None and not len(trace.rounds):
         settings = replace(settings, rounds=workload.rounds)
-    result = plan(trace, classes=workload.classes(), app_values=workload.own_values(), **plan_options(settings))
+    classes, values, samples = workload.classes(), workload.own_values(), workload.samples()
+    result = plan(trace, classes=classes, app_values=values, app_samples=samples, **plan_options(settings))
     return Prepared(workload, result, seed, settings.workers, workload.differences(trace), workload)
 
 

@@ -65,7 +65,7 @@ class Verification:
     def __init__(self, plan: Plan, workload: Workload, *, plain_loop: bool) -> None:
         self.plan, self.workload, self._plain_loop = plan, workload, plain_loop
         self._required = {*plan.factors, *plan.insisted}
-        self._kept = {scalar.name for scalar in plan.kept}
+        self._kept = set(plan.left)
         self._labels = {name: label for label, name in plan.label_map.items()}
         self._reported = workload.label_names(plan)
         self._unsteered = bool(workload.advice("steering"))

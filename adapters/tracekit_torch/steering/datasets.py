@@ -31,6 +31,8 @@ class LoaderData:
     dataset: Any
     collate: Callable[[list[Any]], Any]
     mark: Mark
+    batch_size: int | None = None
+    drop_last: bool = False
 
     def digest(self) -> str:
         """A hash of the tensors in a batch of evenly spaced samples, which tells other data of the same size."""

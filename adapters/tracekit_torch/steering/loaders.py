@@ -129,7 +129,8 @@ class LoaderFinder:
         dataset = original.dataset
         if not isinstance(original.sampler, _WHOLE):
             dataset = data.Subset(dataset, [int(row) for row in getattr(original.sampler, "indices", original.sampler)])
-        return LoaderData(dataset, loader.collate_fn, Mark(original.site, original.shuffled, len(original.dataset)))
+        mark = Mark(original.site, original.shuffled, len(original.dataset))
+        return LoaderData(dataset, loader.collate_fn, mark, original.batch_size, loader.drop_last)
 
 
 def _problem(original: _Original) -> str | None:

@@ -25,7 +25,7 @@ from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays import workload
 from tracekit_flower.replays.app.assignment import Indices, run_by
 from tracekit_flower.replays.app.configs import Configs, tell_proximal_mu
-from tracekit_flower.replays.app.data import AppData, LoadedData
+from tracekit_flower.replays.app.data import AppData, DataCache, LoadedData
 from tracekit_flower.replays.app.keys import WEIGHT
 from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, record_options, reseed, unpartitioned
 from tracekit_flower.replays.app.rehearsal import (
@@ -71,7 +71,7 @@ class AppClient:
 
     def __init__(self, maker: AppClientMaker) -> None:
         self.maker = maker
-        self._loaded: LoadedData | None = None
+        self._cache = DataCache()
         self._call: _PlannedCall | None = None
         imported = AppImport(maker.project, maker.mirror)
         imported.enter()
@@ -101,7 +101,8 @@ class AppClient:
         assignment = workload.take_assignment(message) if workload.KEY in message.content else None
         client = assignment.index if assignment else int(given.node_config["partition-id"])
         self._call = _PlannedCall(self, phase, assignment, self._data_of(client)) if assignment and phase else None
-        context = maker.configs.context(given, client, maker.data.alone or bool(self._call and self._call.unsteered))
+        alone = maker.configs.split.alone or bool(self._call and self._call.loads_all)
+        context = maker.configs.context(given, client, alone)
         # A legacy server may ask any client for the initial model.
         reseed(self._call.first_seed if self._call else maker.model_seed)
         reply: Message = self._recorded(message, context)
@@ -120,12 +121,10 @@ class AppClient:
 
     def _data_of(self, client: int) -> LoadedData:
         """The client's data, which is loaded outside of its measured time."""
-        if self._loaded is None or self._loaded.key != self.maker.configs.data_key(client):
-            self._loaded = None  # Frees the old data before the new is loaded.
-            maker = self.maker
-            rehearsal = partial(Rehearsal, maker.project, maker.rules.mirror, maker.configs, client)
-            self._loaded = LoadedData(maker.data, rehearsal, maker.configs.data_key(client), maker.totals, maker.seed)
-        return self._loaded
+        maker, key = self.maker, self.maker.configs.data_key(client)
+        alone = not maker.configs.split.separate
+        rehearsal = partial(Rehearsal, maker.project, maker.rules.mirror, maker.configs, client, alone)
+        return self._cache.get(key, partial(LoadedData, maker.data, rehearsal, key, maker.totals, maker.seed))
 
 
 class _PlannedCall:
@@ -139,6 +138,7 @@ class _PlannedCall:
         # Clients train on samples of every partition, so what the app holds out of any one is not held out any more.
         # Evaluation that cannot be steered therefore loads and splits the data as the rehearsal did.
         self.unsteered = phase == "evaluate" and loaded.sets.keys() == {"train"}
+        self.loads_all = self.unsteered and not client.maker.configs.split.separate
         self.first_seed = DATA_SEED if self._assigned or self.unsteered else derive_seed(self._seed, "start")
 
     def run(self, message: Message, context: Context) -> Message:
@@ -151,7 +151,7 @@ class _PlannedCall:
                 from tracekit_torch.steering.loaders import Steering, same_splits
 
                 size = self.values().get("batch_size")
-                steering = Steering(loaders, maker.data.marks, self._phase, size, self._samples, self._reseed)
+                steering = Steering(loaders, self._loaded.marks, self._phase, size, self._samples, self._reseed)
                 stack.enter_context(steering.active())
                 if self.unsteered:
                     stack.enter_context(same_splits())
@@ -165,7 +165,7 @@ class _PlannedCall:
                     term = ProximalTerm(mu)
                     stack.enter_context(term.applied())
             reply: Message = self._client.app(message, context)
-        if self.unsteered:
+        if self.loads_all:
             log.warning(
                 "Clients do not evaluate on their own label mixes, but on what the app loads as partition 0 of 1: its "
                 "evaluation data is not in a DataLoader that can be steered, nor the `eval_labels` of `assignment`."
@@ -229,7 +229,7 @@ class _ClusterClient:
 
     def __init__(self, maker: AppClientMaker) -> None:
         if not maker.mirror.is_here():
-            outer = Mirror(shipped(maker.project.folder), maker.mirror.allowed)
+            outer = Mirror(shipped(maker.project.folder), maker.mirror.allowed, left_out=maker.mirror.left_out)
             rehearsals_write = maker.mirror.top != maker.rules.mirror.top
             maker = replace(maker, rules=Rules(outer), mirror=scratch_mirror(outer) if rehearsals_write else outer)
         self._maker = maker  # A mirror lasts as long as its owner.

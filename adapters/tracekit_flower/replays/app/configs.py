@@ -38,6 +38,21 @@ class RateMeans:
 
 
 @dataclass(frozen=True)
+class Split:
+    """What an app's clients are told about their partitions."""
+
+    count: int
+    partitions: Sequence[int]
+    """Each client's."""
+    fewest: int = 1
+    """A client that is to load all the data runs as the first of this many. Some apps insist on their number."""
+    alone: bool = False
+    """Whether every client must do that."""
+    separate: bool = False
+    """Whether each partition has data of its own, and is no slice of one data set."""
+
+
+@dataclass(frozen=True)
 class Configs:
     """An app's configs for one fleet, and the keys in them that a replay sets."""
 
@@ -46,6 +61,7 @@ class Configs:
     nodes: NodeConfigs
     ids: Sequence[str]
     partitions: Sequence[int]
+    split: Split
     keys: Mapping[Scalar, Keys]
     """Where the app has each scalar factor."""
     round_keys: Keys
@@ -58,10 +74,10 @@ class Configs:
     rate_means: RateMeans = field(default_factory=RateMeans)
     rounds: int | None = None
 
-    def run_config(self, alone: bool = False) -> Config:
-        """The app's run config. `alone` is for a client that is to load all the data, as a fleet of one."""
+    def run_config(self, fleet: int | None = None) -> Config:
+        """The app's run config, for a `fleet` of another size if that is given."""
         config = dict(self.defaults)
-        self.fleet_keys.set(config, 1 if alone else len(self.ids))
+        self.fleet_keys.set(config, fleet or len(self.ids))
         config |= self.overrides
         if self.rounds is not None:
             self.round_keys.set(config, self.rounds)
@@ -84,16 +100,17 @@ class Configs:
         return self.nodes.of(self.ids[client], self.partitions[client])
 
     def data_key(self, client: int) -> str:
-        """The same for all clients that load the same data, which are those with the same `additions`."""
-        return json.dumps(self.additions(client), sort_keys=True)
+        """The same for all clients that draw from the same data."""
+        partition = self.split.partitions[client] if self.split.separate else None
+        return json.dumps([self.additions(client), partition], sort_keys=True)
 
     def context(self, given: Context, client: int, alone: bool) -> Context:
         """A copy of `given` with the client's configs. Flower's runtime forbids changing the original's."""
         context = copy.copy(given)
-        partition, count = (0, 1) if alone else (self.partitions[client], len(self.ids))
+        partition, count = (0, self.split.fewest) if alone else (self.split.partitions[client], self.split.count)
         context.node_config = {"partition-id": partition, "num-partitions": count} | self.additions(client)
         context.node_config["tracekit-id"] = self.ids[client]
-        context.run_config = self.run_config(alone)
+        context.run_config = self.run_config(count)
         return context
 
     def keeping(self, scalar: Scalar) -> "Configs":
@@ -157,6 +174,7 @@ def make_configs(
         nodes=nodes,
         ids=list(ids),
         partitions=partition_ids(ids),
+        split=Split(len(ids), partition_ids(ids)),
         keys={each: replace(_scalar_keys(each, project, config, trace), named=named.get(each)) for each in SCALARS},
         round_keys=_round_keys(project, config, trace),
         fleet_keys=PARTITIONS.settled(config, _proven(trace, [len(trace.ids)])),

@@ -9,8 +9,8 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from pathlib import Path
@@ -47,7 +47,7 @@ from tracekit_flower.replays.sampling import planned_sampling
 
 if TYPE_CHECKING:
     from tracekit_torch.steering.datasets import LoaderData
-    from tracekit_torch.steering.loaders import Loaders
+    from tracekit_torch.steering.loaders import LoaderFinder, Loaders
 
 log = logging.getLogger("tracekit")
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class SavedCall(NamedTuple):
 
 def scratch_mirror(mirror: Mirror) -> Mirror:
     """Another mirror of the same app, among the temporary files of `mirror`."""
-    return Mirror(mirror.app, mirror.allowed, within=mirror.temporary)
+    return Mirror(mirror.app, mirror.allowed, within=mirror.temporary, left_out=mirror.left_out)
 
 
 def run_confined(project: Project, rules: Rules, function: Callable[[], T]) -> T:
@@ -98,15 +98,29 @@ class Stopped(BaseException):
 
 
 class Rehearsal:
-    """One client's calls on an import of the app of their own, so that what it caches is not seen by any other."""
+    """One client's calls on an import of the app of their own, so that what it caches is not seen by any other.
 
-    def __init__(self, project: Project, mirror: Mirror, configs: Configs, client: int, alone: bool = True) -> None:
+    `alone` is for a client that is to load all the data. Unless `partitioned`, Flower Datasets hands over whole splits.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        mirror: Mirror,
+        configs: Configs,
+        client: int,
+        alone: bool = True,
+        partitioned: bool = False,
+    ) -> None:
         self.project, self.mirror, self.configs = project, mirror, configs
         self.found: dict[Phase, LoaderData | SampleSet | str] = {}
         """For each phase: a loader's data, the labels given to `assignment`, or why the loader cannot be steered."""
         self.phases_with_data: set[Phase] = set()
         """The phases whose calls found something."""
+        self.has_batch_norm = False
         self._client, self._alone = client, alone
+        self._splits: Callable[[], ExitStack] = ExitStack if partitioned else unpartitioned
+        self._labelled: SampleSets | None = None
         self._import = AppImport(project, mirror)
         self._loaders = loaders_of(self._import)
         self._app: ClientApp | None = None
@@ -119,6 +133,12 @@ class Rehearsal:
             self.play(*call.unpack())
         return self
 
+    def turn_to(self, client: int) -> "Rehearsal":
+        """Go on as another client in the same import, which spares loading what the app has cached."""
+        self._client, self._labelled = client, None
+        self.found, self._partitioned = {}, {}
+        return self
+
     def play(self, message: Message, context: Context) -> Message | None:
         """The app's reply to a request to train or evaluate, or None if it was stopped because the data was found."""
         self._phase = phase_of(message) or "train"
@@ -127,8 +147,8 @@ class Rehearsal:
             from tracekit_torch.steering.loaders import LoaderFinder
 
             finder = LoaderFinder(self._loaders, self._phase, self._stop, getattr(before.get("train"), "mark", None))
-        watching = finder.watching() if finder else nullcontext()
-        with self._import.entered(), watching, no_appending(self.mirror.folder), unpartitioned(), run_by(self):
+        watching = self._watching(finder) if finder else nullcontext()
+        with self._import.entered(), watching, no_appending(self.mirror.folder), self._splits(), run_by(self):
             reply = self._until_stopped(message, self.configs.context(context, self._client, self._alone))
         if finder:
             self._note(finder.sources())
@@ -139,23 +159,40 @@ class Rehearsal:
             self.phases_with_data.add(self._phase)
         return reply
 
-    def sample_sets(self, reader: LabelReader) -> SampleSets:
-        """The data that was found, with its labels, and with no sample left in both sets."""
+    def entered(self) -> AbstractContextManager[None]:
+        """For reading the data sets that were found."""
+        return self._import.entered()
+
+    def loaded(self) -> "dict[Phase, LoaderData]":
+        """What was found in DataLoaders."""
+        return {phase: found for phase, found in self.found.items() if not isinstance(found, SampleSet | str)}
+
+    def labelled(self, reader: LabelReader) -> SampleSets:
+        """The data that was found, with its labels. No call may be played after this."""
+        if self._labelled is not None:
+            return self._labelled
         sets: SampleSets = {}
-        samples: dict[Phase, Sequence[Hashable]] = {}
         for phase, found in sorted(self.found.items(), reverse=True):  # Training decides the labels' key.
             if isinstance(found, SampleSet):
                 sets[phase] = found
             elif not isinstance(found, str):
-                from tracekit_torch.steering.datasets import identities, read_labels
+                from tracekit_torch.steering.datasets import read_labels
 
-                with self._import.entered():
+                with self.entered():
                     reseed(DATA_SEED)
                     labelled = make_sample_set(len(found.dataset), *read_labels(found, reader))
                     sets[phase] = replace(labelled, digest=found.digest())
-                    samples[phase] = identities(found.dataset)
-        if len(samples) == 2:
-            return separate(sets, samples)
+        self._labelled = sets
+        return sets
+
+    def sample_sets(self, reader: LabelReader) -> SampleSets:
+        """The same, with no sample left in both sets."""
+        sets = self.labelled(reader)
+        if len(self.loaded()) == 2:
+            from tracekit_torch.steering.datasets import identities
+
+            with self.entered():
+                return separate(sets, {phase: identities(found.dataset) for phase, found in self.loaded().items()})
         if len(sets) == 2 and sets["train"].same_labels(sets["evaluate"]):
             return separate(sets, dict.fromkeys(sets, range(sets["train"].size)))
         return sets
@@ -172,6 +209,13 @@ class Rehearsal:
         if self._phase in offers:
             self._stop()
         return {}
+
+    @contextmanager
+    def _watching(self, finder: "LoaderFinder") -> Iterator[None]:
+        from tracekit_torch.steering.batch_norm import noting_batch_norm
+
+        with finder.watching(), noting_batch_norm(partial(setattr, self, "has_batch_norm", True)):
+            yield
 
     def _note(self, found: "Mapping[Phase, LoaderData | SampleSet | str]") -> None:
         """The first labels that the app gives to `assignment` win over anything else."""
@@ -207,6 +251,11 @@ class FirstRound:
         self._calls: dict[Phase, SavedCall] = {}
         self._failure: TracekitError | None = None
 
+    @property
+    def client_failed(self) -> bool:
+        """Whether the client's own code raised."""
+        return self._failure is not None and self._failure.__cause__ is not None
+
     def run(self, server_mirror: Mirror) -> dict[Phase, SavedCall]:
         """Run the server for as long as needed, and return its first call of each phase."""
         serve, nodes = partial(self._serve, server_mirror), len(self._rehearsal.configs.ids)
@@ -227,7 +276,7 @@ class FirstRound:
                 self._calls["evaluate"] = guess
         return self._calls
 
-    def stop_before(self, messages: Sequence[Message]) -> None:
+    def _stop_before(self, messages: Sequence[Message]) -> None:
         """Stop the server if there is nothing more to learn from it."""
         if self._failure or "evaluate" in self._calls:
             raise Stopped
@@ -237,8 +286,8 @@ class FirstRound:
     def _serve(self, mirror: Mirror, grid: Grid) -> None:
         imported = AppImport(self._rehearsal.project, mirror)
         config = replace(self._rehearsal.configs, rounds=1).run_config()
-        with planned_sampling(cast(Participation, _AnyNodes(sorted(grid.get_node_ids())))):
-            run_server(imported, _StoppingGrid(grid, self), config, 1, DATA_SEED, rehearsal=True)
+        with planned_sampling(cast(Participation, AnyNodes(sorted(grid.get_node_ids())))):
+            run_server(imported, StoppingGrid(grid, self._stop_before), config, 1, DATA_SEED, rehearsal=True)
 
     def _handle(self, message: Message, context: Context) -> Message:
         phase, reply = phase_of(message), None
@@ -268,7 +317,7 @@ class FirstRound:
 
 
 @dataclass
-class _AnyNodes:
+class AnyNodes:
     """Takes the place of a plan's participation, so that no strategy waits for more nodes than there are."""
 
     nodes: list[int]
@@ -280,10 +329,12 @@ class _AnyNodes:
         """Nothing is planned, so nothing can be amiss."""
 
 
-class _StoppingGrid(GridWrapper):
-    def __init__(self, inner: Grid, first_round: FirstRound) -> None:
+class StoppingGrid(GridWrapper):
+    """Lets `stop_before` end the server, by raising before any messages go out and after their replies are in."""
+
+    def __init__(self, inner: Grid, stop_before: Callable[[Sequence[Message]], None]) -> None:
         super().__init__(inner)
-        self._stop_before = first_round.stop_before
+        self._stop_before = stop_before
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)

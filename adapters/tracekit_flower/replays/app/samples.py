@@ -41,6 +41,11 @@ class SampleSet:
         counts = np.bincount(self.codes[self.rows], minlength=len(self.labels or ()))
         return dict(zip(self.labels or (), counts.tolist(), strict=False))
 
+    def each_label(self) -> list[str]:
+        """Every sample's label, which is empty if the samples have no classes."""
+        labels: list[str] = np.array(self.labels or [""])[self.codes].tolist()
+        return labels
+
     def same_labels(self, other: object) -> bool:
         return isinstance(other, SampleSet) and self.labels == other.labels and np.array_equal(self.codes, other.codes)
 

@@ -15,6 +15,7 @@ from tracekit.errors import ReplayError, TracekitError
 from tracekit.files import claim_folder
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
+from tracekit.planning.app_data import AppSamples, keeps_partitions
 from tracekit.planning.factors import LEARNING_RATE
 from tracekit.planning.plans import PHASES
 from tracekit.wording import counted
@@ -28,7 +29,8 @@ from tracekit_flower.recorder.server import values
 from tracekit_flower.replays.app.advice import advise
 from tracekit_flower.replays.app.client import AppClientMaker
 from tracekit_flower.replays.app.configs import Configs, is_recording_of, make_configs, training_configs
-from tracekit_flower.replays.app.data import AppData, check_supply, discover
+from tracekit_flower.replays.app.data import AppData, Purpose, check_supply, discover
+from tracekit_flower.replays.app.leftovers import find_leftovers
 from tracekit_flower.replays.app.loading import AppImport
 from tracekit_flower.replays.app.optimization import OptimizationKeys, accumulation_choice, find_keys, optimizer_choice
 from tracekit_flower.replays.app.rates import extreme_turns, find_means
@@ -74,21 +76,24 @@ class AppWorkload:
         nameless = trace.run.source in ("deployment", "simulation") and not trace.run.config
         self._may_be_own = nameless or is_recording_of(project, trace.run)
         self._source, self._optimizers = Source(project.folder), outline.optimization.names
+        self._purpose = Purpose(list(trace.ids), outline.left, timed=outline.clock is not None)
         self._allowed = [Path(path).expanduser().resolve() for path in settings.allowed_paths()]
         self.rounds = self._configs.round_keys.value(self._configs.run_config())
         self.ship = (project.folder,)
         engines.warm_up(*project.slow_imports)
+        self._left_out = find_leftovers(project, trace, self._configs, self._allowed)
 
     @cached_property
     def rules(self) -> Rules:
-        return Rules(Mirror(self._project.folder, self._allowed))
+        return Rules(Mirror(self._project.folder, self._allowed, left_out=self._left_out))
 
     @cached_property
     def _data(self) -> AppData:
-        data = discover(self._project, self.rules, self._configs)
-        if data.sets:
+        data = discover(self._project, self.rules, self._configs, self._purpose)
+        if data.sets and not keeps_partitions(self._purpose.left):
             train, evaluate = counted(data.size("train"), "sample"), f"{data.size('evaluate'):,}"
-            log.info("The app's data has %s for training and %s for evaluation.", train, evaluate)
+            sizes = f"The app's data has {train} for training and {evaluate} for evaluation."
+            log.info("%s", f"{sizes} {data.finding}".strip())
         return data
 
     @cached_property
@@ -138,6 +143,9 @@ class AppWorkload:
         # An app whose evaluation cannot be steered uses no evaluation shares, so any that are planned will do.
         return train, evaluate if any(evaluate.values()) else train
 
+    def samples(self) -> AppSamples:
+        return self._data.samples
+
     def data_digests(self) -> list[str]:
         """Hashes that differ if the app loads other labels, or other samples."""
         sets = [samples for sets in self._data.sets.values() for samples in sets.values()]
@@ -148,7 +156,7 @@ class AppWorkload:
         return {reported: labels[name] for reported, name in self._data.names().items() if name in labels}
 
     def client(self, plan: Plan) -> Callable[[], ClientApp]:
-        check_supply(self._data, self._configs, plan)
+        check_supply(self._data, self._data.configured(self._configs), plan)
         self._note_overruled(plan)
         if LEARNING_RATE in plan.units:
             self._configs = self._with_rate_means(plan)
@@ -205,12 +213,13 @@ class AppWorkload:
         return run_trial(self, plan, self._client_maker(plan, self._configs, self._mirror), self._choice, refusal)
 
     def _client_maker(self, plan: Plan, configs: Configs, mirror: Mirror) -> AppClientMaker:
+        data = self._data.unsteered() if keeps_partitions(plan.left) else self._data
         return AppClientMaker(
             project=self._project,
             rules=self.rules,
             mirror=mirror,
-            configs=replace(configs, rounds=plan.rounds, optimization=self._optimization),
-            data=self._data,
+            configs=replace(data.configured(configs), rounds=plan.rounds, optimization=self._optimization),
+            data=replace(data, samples=AppSamples()),
             seed=plan.seed,
             model_seed=self._model_seed,
             totals=dict(zip(PHASES, plan.class_totals(), strict=True)),

@@ -86,7 +86,7 @@ def run_trial(
     """Try the app in a mirror of its own, which is then deleted. `refusal` is why a replay would not even start."""
     outer = maker.rules.mirror
     if outer.allowed:
-        outer = Mirror(outer.app)
+        outer = Mirror(outer.app, left_out=outer.left_out)
     mirror = outer.clean()
     if mirror is outer:
         mirror = scratch_mirror(outer)
