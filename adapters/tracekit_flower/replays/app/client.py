@@ -28,6 +28,7 @@ from tracekit_flower.replays.app.configs import Configs, tell_proximal_mu
 from tracekit_flower.replays.app.data import AppData, DataCache, LoadedData
 from tracekit_flower.replays.app.keys import WEIGHT
 from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, record_options, reseed, unpartitioned
+from tracekit_flower.replays.app.pickling import pickled_by_name
 from tracekit_flower.replays.app.rehearsal import (
     FunctionApp,
     Rehearsal,
@@ -83,6 +84,7 @@ class AppClient:
         if maker.wrap:
             self.app = maker.wrap(self.app)
         self._patches = whole_splits()  # For good, now that the app's own partitioners are there too.
+        self._patches.enter_context(pickled_by_name(maker.project.modules))
         label_key = maker.data.label_key or record_options.get("label_key")
         # The data is a stand-in, so the app's privacy mods are no reason to hold back its labels.
         self._recorded = record_client(
