@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import combinations
 from typing import Any
@@ -26,6 +26,7 @@ from tracekit.study.results import (
     Best,
     Contrast,
     Effect,
+    FailedArm,
     Interval,
     Matrix,
     Reference,
@@ -134,6 +135,8 @@ class Analysis:
     reason: str | None = None
     """Why the reference is a replay. `None` if it is the recorded run."""
     variation: Variation | None = None
+    failed: Mapping[str, FailedArm] = field(default_factory=dict)
+    """The arms that are left out of all the above."""
 
     def to_dict(self, conclusions: Sequence[str]) -> dict[str, Any]:
         """The contents of `study.json`."""
@@ -151,6 +154,7 @@ class Analysis:
             traces=list(dict.fromkeys(self.sources)),
             conclusions=list(conclusions),
             vary=vary,
+            failed=dict(self.failed),
         ).model_dump()
 
     @cached_property
@@ -178,7 +182,7 @@ class Analysis:
         """How much the MSE to the reference grows when each factor alone is left out, the largest first."""
         effects = {}
         for factor in FACTORS:
-            if without(factor) in self.outcomes:
+            if without(factor) in self.outcomes and EVERYTHING in self.outcomes:
                 interval = paired_interval(self._mses(without(factor)) - self._mses(EVERYTHING), self.sources)
                 effects[factor] = Effect(**dict(interval), within_noise=not interval.excludes_zero)
         return dict(sorted(effects.items(), key=lambda item: (math.isnan(item[1].mean), -np.nan_to_num(item[1].mean))))
@@ -218,7 +222,7 @@ class Analysis:
     @cached_property
     def metrics(self) -> list[str]:
         """The curves that every replay has, starting with the study's own."""
-        replays = [run for arm in self.arms[1:] for run in self.outcomes[arm.name]]
+        replays = [run for arm in self.arms[1:] or self.arms for run in self.outcomes[arm.name]]
         return [self.metric, *sorted(set.intersection(*(set(run.curves) for run in replays)) - {self.metric})]
 
     @property
@@ -277,6 +281,29 @@ class Analysis:
     def _mses(self, arm: str) -> Floats:
         mses = np.array([distance.mse for distance in self.distances[arm]], float)
         return np.where(np.isfinite(mses), mses, np.nan)
+
+
+def analysis_of(
+    metric: str,
+    arms: Sequence[Arm],
+    outcomes: Mapping[str, Sequence[RunOutcome]],
+    reason: str | None,
+    variation: Variation | None,
+    failures: Mapping[str, str],
+) -> Analysis:
+    """The analysis of the arms that have no cause among the `failures`. The first of those is the reference."""
+    finished = [arm for arm in arms if arm.name not in failures]
+    if variation:
+        values = (value for value, arm in zip(variation.values, arms, strict=True) if arm.name not in failures)
+        variation = replace(variation, values=tuple(values))
+    names = {arm.name: arm.name for arm in arms}
+    if REFERENCE in failures:
+        names |= {REFERENCE: "setting-1", finished[0].name: REFERENCE}
+    failed = {
+        names[arm.name]: FailedArm(title=arm.title, cause=failures[arm.name]) for arm in arms if arm not in finished
+    }
+    renamed = [replace(arm, name=names[arm.name]) for arm in finished]
+    return Analysis(metric, renamed, {names[arm]: runs for arm, runs in outcomes.items()}, reason, variation, failed)
 
 
 def _spread(values: Iterable[float | None]) -> Best:

@@ -25,7 +25,18 @@ _STAND_IN = (
 
 
 def conclusions(analysis: Analysis) -> list[str]:
-    """Sentences that say what is worth recording, or which setting wins."""
+    """Sentences that say which arms failed, and what is worth recording or which setting wins."""
+    failed = [
+        f"The arm {arm.title} failed, so nothing here rests on it. The same command tries it again. The cause: "
+        + " ".join(arm.cause.split())
+        for arm in analysis.failed.values()
+    ]
+    if analysis.variation and len(analysis.arms) == 1:
+        return [*failed, f"Only {analysis.arms[0].title} finished, so no settings are compared."]
+    return [*failed, *_findings(analysis)]
+
+
+def _findings(analysis: Analysis) -> list[str]:
     diverged = [
         f"{arm.title} diverged (NaN or infinity) in {counted(runs, 'run')}. The figures leave those values out."
         for arm in analysis.arms

@@ -92,6 +92,13 @@ class ArmResult(BaseModel):
         return [rough(points(self.mean_gap, unit), signed=True), *mses]
 
 
+class FailedArm(BaseModel):
+    """An arm of which a run failed. No figure rests on any of its runs."""
+
+    title: str
+    cause: str
+
+
 class Reference(BaseModel):
     """The first arm: of the kind "trace" if it is the recorded run, else "replay", for a `reason`."""
 
@@ -119,6 +126,7 @@ class StudyResults(BaseModel):
     traces: list[str]
     conclusions: list[str]
     vary: VariedSetting | None
+    failed: dict[str, FailedArm] = {}
 
     @model_validator(mode="after")
     def _matrix_fits_the_arms(self) -> Self:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tracekit.comparison import comparable
-from tracekit.errors import TracekitError, check_keywords, public
+from tracekit.errors import ReplayError, TracekitError, check_keywords, public
 from tracekit.files import PathLike
 from tracekit.format import as_trace, fingerprint, load
 from tracekit.format.trace import Curve, Trace
 from tracekit.planning.factors import Names
 from tracekit.planning.limits import check_whole
-from tracekit.study.analysis import Analysis, choose_metric, curve_rows, outcome, run_rows
+from tracekit.study.analysis import Analysis, analysis_of, choose_metric, curve_rows, outcome, run_rows
 from tracekit.study.arms import EVERYTHING, REFERENCE, Arm, parse_variation
 from tracekit.study.conclusions import conclusions
 from tracekit.study.results import LEAST_PAIRS
@@ -25,7 +25,15 @@ from tracekit.wording import counted
 from tracekit_flower.config import parse_overrides
 from tracekit_flower.engines import usable_cores
 from tracekit_flower.replays.settings import Settings
-from tracekit_flower.studies.design import Design, arms_for_factors, arms_for_variation, check_variation, make_pairs
+from tracekit_flower.studies.design import (
+    Cell,
+    Design,
+    Pair,
+    arms_for_factors,
+    arms_for_variation,
+    check_variation,
+    make_pairs,
+)
 from tracekit_flower.studies.folder import Folder
 from tracekit_flower.studies.scheduler import Progress, Scheduler
 
@@ -87,11 +95,12 @@ def study(
     # The arm with everything goes first: it shows soonest whether the app takes every factor.
     order = every if variation else sorted(every[1:], key=lambda arm: arm.name != EVERYTHING)
     design = Design(fleets, common)
-    cells = {arm.name: [design.cell(arm, pair) for pair in pairs] for arm in order}
+    cells, failures = _cells(design, order, pairs)
+    order = [arm for arm in order if arm.name in cells]
     if not all(cell.rounds for cell in cells[order[0].name]):
         raise TracekitError("A study needs at least one round. Raise --rounds.")
     described = [design.described(source, order[0]) for source in range(len(fleets))]
-    if variation:
+    if variation and not failures:
         check_variation(variation, cells, described[0])
     _announce(described, len(order), len(pairs))
 
@@ -102,7 +111,7 @@ def study(
         at_once = cores if given.engine == "local" and not given.ray_address else 1
         runs = Scheduler(folder, [sources[pair.source] for pair in pairs], cores, at_once, on_progress)
         runs.add(cells)
-        first = load(runs.first()).curves
+        first = load(runs.first() or _give_up(runs.failures)).curves
         metric = choose_metric(metric, first, set.intersection(*(set(fleet.curves) for fleet in fleets)))
         reason = "the settings are compared with each other" if variation else None
         for fleet, about in zip(fleets, described, strict=True):
@@ -121,7 +130,34 @@ def study(
             recorded = [outcome(fleet, source, source, metric) for fleet, source in zip(fleets, sources, strict=True)]
             outcomes[REFERENCE] = [recorded[pair.source] for pair in pairs]
             every[0] = Arm(REFERENCE, "Recorded run")
-        return _publish(Analysis(metric, every, outcomes, reason, variation), folder, report=report)
+        failures |= runs.failures
+        if not variation and (REFERENCE in failures or len(outcomes) == 1):
+            _give_up({REFERENCE: failures[REFERENCE]} if REFERENCE in failures else failures)
+        if not outcomes:
+            _give_up(failures)
+        return _publish(analysis_of(metric, every, outcomes, reason, variation, failures), folder, report=report)
+
+
+def _cells(design: Design, arms: Sequence[Arm], pairs: Sequence[Pair]) -> tuple[dict[str, list[Cell]], dict[str, str]]:
+    """Each arm's runs, and the causes of those arms with whose settings the app fails even in a rehearsal."""
+    cells, failures = {}, {}
+    for arm in arms:
+        try:
+            cells[arm.name] = [design.cell(arm, pair) for pair in pairs]
+        except ReplayError as error:
+            if "run_config" not in arm.changes:  # Then the others would fail alike.
+                raise
+            failures[arm.name] = str(error)
+    if not cells:
+        _give_up(failures)
+    for name, cause in failures.items():
+        log.warning("The arm %s failed: %s", name, cause)
+    return cells, failures
+
+
+def _give_up(failures: Mapping[str, str]) -> NoReturn:
+    arm, cause = next(iter(failures.items()))
+    raise ReplayError(f"The study has nothing to compare. In the arm {arm}: {cause}")
 
 
 def _inputs(traces: Input | Sequence[Input]) -> tuple[list[Trace], list[str]]:

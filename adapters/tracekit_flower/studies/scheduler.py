@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
-from tracekit.errors import ReplayError, TracekitError
+from tracekit.errors import TracekitError
 from tracekit.format import remove
 from tracekit.schema import Round
 from tracekit.wording import counted
@@ -44,15 +44,21 @@ class Progress:
         return self.seconds * max(self.rounds / self.rounds_done - 1, 0) if self.rounds_done else None
 
 
+class _Ending(NamedTuple):
+    """A run's warnings and, if it failed, why."""
+
+    warnings: Sequence[logs.Note] = ()
+    failure: str | None = None
+
+
 @dataclass(frozen=True)
 class _MissingRun:
-    arm: str
     trace: Path
     output: Path
     settings: Mapping[str, Any]
 
-    def make(self, count_round: Callable[[], object]) -> list[logs.Note]:
-        """Replay the trace, and return the warnings. The study has said the rest itself."""
+    def make(self, count_round: Callable[[], object]) -> _Ending:
+        """Replay the trace. Of its notes only the warnings are kept, since the study has said the rest itself."""
 
         def on_round(round: Round) -> None:
             if round.round > 0:
@@ -64,8 +70,8 @@ class _MissingRun:
             with logs.collected(notes):
                 replay(self.trace, self.output, on_round=on_round, **self.settings)
         except TracekitError as error:
-            raise type(error)(f"In the arm {self.arm}: {error}") from None
-        return [(level, text) for level, text in notes if level >= logging.WARNING]
+            return _Ending(failure=str(error))
+        return _Ending([(level, text) for level, text in notes if level >= logging.WARNING])
 
 
 class Scheduler:
@@ -91,6 +97,9 @@ class Scheduler:
         self._paths: dict[str, Path] = {}
         self._missing: list[_MissingRun] = []
         self._logged: set[str] = set()
+        self.failures: dict[str, str] = {}
+        """For each arm of which a run failed, why the first did."""
+        self._failed: dict[Path, str] = {}
 
     def add(self, cells: Mapping[str, Sequence[Cell]]) -> None:
         """Take on these arms. Cells with one key share a run."""
@@ -105,26 +114,29 @@ class Scheduler:
                     reused += 1
                 else:
                     path = self._folder.path / "runs" / f"{arm}-{number}-{cell.key}.h5"
-                    self._missing.append(_MissingRun(arm, self._folder.path / source, path, cell.settings))
+                    self._missing.append(_MissingRun(self._folder.path / source, path, cell.settings))
                     runs += 1
                     rounds += cell.rounds
                 self._paths[cell.key] = path
             self._arms[arm] = [self._paths[cell.key] for cell in row]
         if reused:
             log.info("Resuming with %s made earlier, and %s to go.", counted(reused, "run"), f"{runs:,}")
+        self._note_failures()
         self._update(runs=self._progress.runs + runs, rounds=self._progress.rounds + rounds)
 
-    def first(self) -> Path:
-        """The first run, finished. It shows which metrics there are, before hours go into the others."""
-        path = next(iter(self._paths.values()))
-        if self._missing and self._missing[0].output == path:
-            self._make(self._at_once)
-        return path
+    def first(self) -> Path | None:
+        """The first run that finishes. It shows which metrics there are, before hours go into the others."""
+        for path in self._paths.values():
+            if self._missing and self._missing[0].output == path:
+                self._make(self._at_once)
+            if path not in self._failed:
+                return path
+        return None
 
     def finish(self) -> dict[str, list[Path]]:
-        """Each arm's runs, by pair."""
+        """The runs, by pair, of each arm that did not fail."""
         self._make(len(self._missing))
-        return self._arms
+        return {arm: paths for arm, paths in self._arms.items() if arm not in self.failures}
 
     def _make(self, count: int) -> None:
         runs, self._missing = self._missing[:count], self._missing[count:]
@@ -132,7 +144,7 @@ class Scheduler:
             self._make_in_workers(deque(runs))
         else:
             for run in runs:
-                self._count_run(run.make(self._count_round))
+                self._count_run(run, run.make(self._count_round))
 
     def _make_in_workers(self, runs: deque[_MissingRun]) -> None:
         size, total = min(self._at_once, len(runs)), self._progress.runs_done + len(runs)
@@ -145,33 +157,47 @@ class Scheduler:
             call = worker.submit(portable(run.make), partial(steps.put, self._count_round))
             call.add_done_callback(lambda call: steps.put(partial(finish, worker, run, call)))
 
-        def finish(worker: Worker, run: _MissingRun, call: Future[list[logs.Note]]) -> None:
+        def finish(worker: Worker, run: _MissingRun, call: Future[_Ending]) -> None:
             try:
-                warnings = call.result()
+                ending = call.result()
             except WorkerDiedError:
-                advice = "If memory ran out, try again with fewer --workers."
-                raise ReplayError(f"A run of the arm {run.arm} died. {advice}") from None
+                ending = _Ending(failure="Its process died. If memory ran out, try again with fewer --workers.")
+                worker = new_worker()
             except WorkerError as error:
-                raise ReplayError(f"A run failed:\n{error}") from None
+                ending = _Ending(failure=str(error))
             if runs:
                 start(worker)
-            self._count_run(warnings)
+            self._count_run(run, ending)
+
+        def new_worker() -> Worker:
+            worker = Worker(forkserver.slow_imports())
+            stack.callback(worker.kill)
+            return worker
 
         with ExitStack() as stack:
             for _ in range(size):
-                worker = Worker(forkserver.slow_imports())
-                stack.callback(worker.kill)
-                start(worker)
+                start(new_worker())
             while self._progress.runs_done < total:
                 steps.get()()
 
     def _count_round(self) -> None:
         self._update(rounds_done=self._progress.rounds_done + 1)
 
-    def _count_run(self, warnings: Sequence[logs.Note]) -> None:
-        for level, text in warnings:
+    def _count_run(self, run: _MissingRun, ending: _Ending) -> None:
+        for level, text in ending.warnings:
             self._log_once(level, text)
+        if ending.failure is not None:
+            remove(run.output)  # It may have failed after its last round, and must not count as made.
+            self._failed[run.output] = ending.failure
+            self._note_failures()
         self._update(runs_done=self._progress.runs_done + 1)
+
+    def _note_failures(self) -> None:
+        for arm, paths in self._arms.items():
+            causes = [self._failed[path] for path in paths if path in self._failed]
+            if causes and arm not in self.failures:
+                self.failures[arm] = causes[0]
+                log.warning("The arm %s failed: %s", arm, causes[0])
 
     def _update(self, **fields: int) -> None:
         self._progress = replace(self._progress, seconds=time.monotonic() - self._started, **fields)

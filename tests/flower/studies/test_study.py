@@ -8,7 +8,6 @@ import pytest
 
 from tests.flower.replays.app import building
 from tracekit import Trace, TracekitError, diff, load, save, synth, validate
-from tracekit.errors import ReplayError
 from tracekit_flower import replay
 from tracekit_flower.replays.preparation import prepare
 from tracekit_flower.replays.settings import Settings
@@ -325,12 +324,6 @@ def test_an_app_is_studied_on_its_federated_metric_and_a_change_to_it_or_its_dat
     assert runs_to_make() == 0
     np.save(tmp_path / "labels.npy", np.arange(600) // 200)
     assert runs_to_make() == 1
-
-
-@pytest.mark.slow
-def test_a_run_that_fails_beside_others_stops_the_study_and_names_its_arm(app, tmp_path):
-    with pytest.raises(ReplayError, match=r"(?s)In the arm setting-2.*a negative step"):
-        study(synth(3, 0.1, 90, 3), tmp_path / "s", app=app, vary="step=0.5,-1", seeds=2, workers=2)
 
 
 def test_a_change_to_data_that_no_config_names_gives_runs_another_key(tmp_path):
