@@ -102,7 +102,8 @@ class AppFit:
             f"({roster.clients_among(rows):,} of {len(roster.ids):,}) get their other classes in its place, for "
             f"{counted(int(lacking.sum()), 'sample')} in all."
         )
-        return LabelWeights(weights, np.zeros(len(classes))).counts(row_sums(counts), roster.owner, self._seed)
+        sizes = row_sums(counts).astype(np.int64)
+        return LabelWeights(weights, np.zeros(len(classes))).counts(sizes, roster.owner, self._seed)
 
     def _with_partitions(self, partitions: Sequence[ClassCounts]) -> Fleet:
         fleet, values = self._recorded, dict(self._recorded.values)

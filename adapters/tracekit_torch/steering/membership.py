@@ -77,7 +77,7 @@ class WholeData:
 
     def _looks_different(self, phase: Phase, part: Samples, stored: Sequence[Hashable]) -> bool:
         """Whether samples that are stored alike come out otherwise than a replay would deliver them from the whole."""
-        rows = {key: row for row, key in enumerate(self._stored[phase])}
+        rows: dict[Hashable, int] = {key: row for row, key in enumerate(self._stored[phase])}
         shared = [row for row, key in enumerate(stored) if key in rows]
         shared = [shared[spot] for spot in _spots(len(shared))]
         twins = np.array([rows[stored[row]] for row in shared], np.int64)
