@@ -26,6 +26,10 @@ class Optimization:
         accumulation = np.where(with_accumulation, fleet.values["accumulation"], np.nan)
         return cls(fleet.optimizers, fleet.values["optimizer"], accumulation)
 
+    def is_known(self) -> bool:
+        """Whether any row has either value."""
+        return not (np.isnan(self.optimizers).all() and np.isnan(self.accumulation).all())
+
     def column(self, field: str) -> NDArray[Any]:
         """Each row's "optimizer" or "accumulation" as a plain value, or None."""
         if field == "optimizer":

@@ -69,16 +69,22 @@ class Differences:
     def after(self, plan: Plan, result: Trace) -> list[str]:
         """The differences that the replay had, by its own trace. What that does not show is as foreseen."""
         sentences = [*self._of_strategy(result.run.strategy), *self._of_config()]
+        if plan.optimization.is_known():
+            sentences += self._seen(plan, result)
+        return sentences + self._of_rates(result)
+
+    def _seen(self, plan: Plan, result: Trace) -> list[str]:
         fleet, picks = read_fleet(result), read_picks(result)["train"]
         clients, rounds = picks.clients[picks.statuses == OK], picks.rounds[picks.statuses == OK]
         rows = plan.roster.rows(Text.of(result.ids).positions_in(plan.ids)[clients], rounds)
-        pairs = np.unique([rows, fleet.roster.rows(clients, rounds)], axis=1)
+        planned, stored = np.unique([rows, fleet.roster.rows(clients, rounds)], axis=1)
+        sentences = []
         for name in _NOUNS:
             if knows(result, name):
-                sentences += self._of_clients(plan, name, pairs[0], Optimization.of(fleet).column(name)[pairs[1]])
+                sentences += self._of_clients(plan, name, planned, Optimization.of(fleet).column(name)[stored])
             else:
                 sentences += self._foreseen(plan, name)
-        return sentences + self._of_rates(result)
+        return sentences
 
     def _foreseen(self, plan: Plan, name: str) -> list[str]:
         instead = self.expected.choices[name].instead

@@ -233,7 +233,7 @@ class AppWorkload:
             return self._configs
         means = None
         # Rates that came to differ only in the course of the app's own run did so by its own doing.
-        if not (self._may_be_own and turns[0].learning_rate == turns[1].learning_rate):
+        if not (self._may_be_own and turns[0].learning_rate == turns[1].learning_rate == 1):
             # These clients may write, so they must not run where the replay will.
             mirror = scratch_mirror(self._mirror) if self._mirror is self.rules.mirror else self.rules.mirror
             rehearse = partial(find_means, self._client_maker(plan, self._configs, mirror), self._data.training, turns)

@@ -6,9 +6,22 @@ import sys
 
 import pytest
 
-from tests.flower.replays.app.building import CLIENT, CONFIG, LOOPS, SERVER, build, edited, logged, replay_app
-from tests.flower.replays.app.test_learning_rates import FLEET, app_with, rates
+from tests.fleets import fleet
+from tests.flower.replays.app.building import (
+    CLIENT,
+    CONFIG,
+    LEGACY_CLIENT,
+    LEGACY_SERVER,
+    LOOPS,
+    SERVER,
+    build,
+    edited,
+    logged,
+    replay_app,
+)
+from tests.flower.replays.app.test_learning_rates import FLEET, SITES, app_with, rates
 from tracekit import Trace, load
+from tracekit.errors import ReplayError
 
 FACTORS = [1, 0.5, 4, 2, 0.25]
 SITE = f"{FACTORS}[context.node_config['partition-id']]"
@@ -111,6 +124,17 @@ def test_rates_that_were_all_lower_in_the_recording_are_named(tmp_path, caplog):
     assert rates(files) == pytest.approx(2 * [0.01, 0.02, 0.08])
 
 
+@pytest.mark.slow
+def test_a_planned_change_that_the_app_ignores_is_not_taken_for_a_schedule(tmp_path):
+    app_with(tmp_path, "[0.01, 0.02, 0.08][context.node_config['partition-id']]")
+    profile = {key: value for key, value in SITES[2].items() if key != "id"}
+    changed = SITES[2] | {"changes": [profile | {"round": 3, "learning_rate": 0.04}]}
+    trace = fleet(["0", "2"], ["1", "2"], ["0", "1", "2"], clients=[*SITES[:2], changed])
+
+    with pytest.raises(ReplayError, match="learning-rate did not take effect: in round 3"):
+        replay_app(tmp_path, trace)
+
+
 def test_the_rates_that_a_server_tailors_give_way_to_the_traces(tmp_path):
     app = app_with(tmp_path, "SENT.get('lr', 0)") / "my_app"
     for name, old, new in [
@@ -126,6 +150,26 @@ def test_the_rates_that_a_server_tailors_give_way_to_the_traces(tmp_path):
         (app / f"{name}.py").write_text(edited((app / f"{name}.py").read_text(), old, new))
 
     assert rates(replay_app(tmp_path, FLEET)[1]) == pytest.approx([0.05, 0.1, 0.4, 0.1, 0.2, 0.8])
+
+
+@pytest.mark.slow
+def test_the_rates_that_a_legacy_server_tailors_give_way_too(tmp_path):
+    tailoring = """
+class Tailoring(FedAvg):
+    def configure_fit(self, *args, **kwargs):
+        pairs = super().configure_fit(*args, **kwargs)
+        rates = dict(zip(sorted(int(proxy.cid) for proxy, _ in pairs), [0.3, 0.1, 0.05]))
+        return [(proxy, type(ins)(ins.parameters, ins.config | {"lr": rates[int(proxy.cid)]})) for proxy, ins in pairs]
+
+def config("""
+    server = edited(edited(LEGACY_SERVER, "= FedAvg(", "= Tailoring("), "def config(", tailoring)
+    client = edited(LEGACY_CLIENT, "self.take(parameters)\n", "self.take(parameters); SENT.update(config)\n")
+    app = app_with(tmp_path, "SENT.get('lr', 0)") / "my_app"
+    (app / "task.py").write_text(HELPERS + (app / "task.py").read_text())
+    (app / "server_app.py").write_text(server)
+    (app / "client_app.py").write_text(client)
+
+    assert rates(replay_app(tmp_path, FLEET)[1]) == pytest.approx(2 * [0.05, 0.1, 0.4])
 
 
 SCHEDULERS = {
