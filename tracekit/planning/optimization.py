@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tracekit.planning.fleet import Fleet
 from tracekit.planning.rounding import Floats
 
+FIELDS = ("optimizer", "accumulation")
+
 
 @dataclass(frozen=True, eq=False)
 class Optimization:

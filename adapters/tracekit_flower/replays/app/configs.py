@@ -16,6 +16,7 @@ from tracekit.format.trace import Trace
 from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import BATCH_SIZE, SCALARS, Scalar
 from tracekit.planning.fleet import knows
+from tracekit.planning.optimization import FIELDS
 from tracekit.schema import Run
 from tracekit_flower.config import Config, NodeConfigs, parse_overrides, partition_ids, read_node_configs
 from tracekit_flower.project import Component, Project
@@ -129,6 +130,7 @@ class Configs:
         """Put the assignment's values wherever the app may look for them."""
         for table, config in [("", context.run_config), *training_configs(message)]:
             self.optimization.set(config, assignment, table)
+        self.optimization.add_to_node(context.node_config, assignment)
         for scalar, keys in self.keys.items():
             value = assignment.values.get(scalar.field)
             if value is None or scalar in self.kept:
@@ -164,7 +166,7 @@ def make_configs(
         hint = f"Did you mean {close[0]}?" if close else f"Its keys: {', '.join(project.config) or 'none'}."
         raise TracekitError(f"--run-config sets {key}, but {project.folder / 'pyproject.toml'} has no such key. {hint}")
     config = project.config | overrides
-    recorded = tuple(name for name in ("optimizer", "accumulation") if knows(trace, name))
+    recorded = tuple(name for name in FIELDS if knows(trace, name))
     if not is_recording_of(project, trace.run):
         trace = Trace([])
     named = settings.named_keys()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracekit.planning.assignments import Assignment
+from tracekit.planning.optimization import FIELDS
 from tracekit.wording import squeezed
 from tracekit_flower.config import Config
 from tracekit_flower.replays.app.keys import ACCUMULATION, OPTIMIZER
@@ -21,6 +22,8 @@ class OptimizationKeys:
 
     user_keys: Mapping[str, str] = field(default_factory=dict)
     """By field, the key with which the user has set it for all clients. The replay leaves such a setting alone."""
+    node_defaults: Config = field(default_factory=dict)
+    """The keys for either that the app looks for in its node config, with its defaults."""
     spellings: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """For a value of the app's config, squeezed, and a recorded optimizer: what the source calls the latter, or ""."""
 
@@ -39,6 +42,14 @@ class OptimizationKeys:
             ACCUMULATION.set(config, wanted["accumulation"], table)
         for full in self.keys_in(named, "optimizer") if "optimizer" in wanted else ():
             config[keys[full]] = self.spelled(wanted["optimizer"], named[full])
+
+    def add_to_node(self, node_config: MutableMapping[str, Any], assignment: Assignment) -> None:
+        """Add the assignment's values under the keys that the app looks for. Those that are there are the user's."""
+        values = dict(self.node_defaults)
+        self.set(values, assignment)
+        for key, value in values.items():
+            if value != self.node_defaults[key]:
+                node_config.setdefault(key, value)
 
     def spelled(self, recorded: str, own: str) -> str:
         """What to put in place of the app's value `own`, in its style. That is `own` if the app has no such word."""
@@ -71,12 +82,15 @@ def _shows_as(own: int | None, assignment: Assignment) -> bool:
 def find_keys(
     config: Config, overrides: Config, source: Source, recorded: Sequence[str], made: Collection[str]
 ) -> OptimizationKeys:
-    """The keys of an app with this run config, for the `recorded` optimizers. It `made` these in a rehearsal."""
+    """The keys of an app with this config, for the `recorded` optimizers. It `made` these in a rehearsal."""
     plain = OptimizationKeys()
+    defaults = source.node_defaults
+    node_defaults = {key: defaults[key] for name in FIELDS for key in plain.keys_in(defaults, name)}
     texts = [key for key, value in config.items() if isinstance(value, str)]
     found = {"optimizer": OPTIMIZER.among(texts), "accumulation": plain.keys_in(config, "accumulation")}
     user_keys = {name: key for name, keys in found.items() for key in keys if key in overrides}
     own = [_optimizer_in(config[key]) for key in plain.keys_in(config, "optimizer")]
+    own += map(_optimizer_in, node_defaults.values())
     spellings = {}
     for name in recorded:
         literals = sorted(text for text in source.strings if same_value(text, name))
@@ -85,7 +99,7 @@ def find_keys(
             is_variant = standard in own and standard not in made and name in made
             if not (same_value(value, name) or is_variant) and (literals or _can_make(source, name, value)):
                 spellings[value, name] = _in_the_style(literals, source, value)
-    return OptimizationKeys(user_keys, spellings)
+    return OptimizationKeys(user_keys, node_defaults, spellings)
 
 
 def _can_make(source: Source, name: str, own: str) -> bool:
@@ -104,6 +118,7 @@ def optimizer_choice(
     keys: OptimizationKeys, config: Config, source: Source, recorded: Iterable[str], made: Sequence[str], is_own: bool
 ) -> Choice:
     """What the app will do about the `recorded` optimizers. If the trace `is_own`, its code may choose by site."""
+    config = keys.node_defaults | config
     own = [str(config[key]) for key in keys.keys_in(config, "optimizer")]
     used = made[-1] if made else next(map(_optimizer_in, own), None)
     others = [name for name in recorded if used and not any(same_value(name, each) for each in (used, *made))]
@@ -130,4 +145,4 @@ def accumulation_choice(
 
 
 def _overruled(key: str) -> str:
-    return f"To replay what was recorded, leave {key} out of --run-config."
+    return f"To replay what was recorded, leave {key} out of --run-config and --node-config."

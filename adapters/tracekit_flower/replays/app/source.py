@@ -1,10 +1,12 @@
 """What an app's source code names, leaving out its comments."""
 
 import ast
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tracekit.wording import squeezed
 from tracekit_flower.project import files_of
@@ -26,7 +28,10 @@ class Source:
         nodes: list[ast.AST] = []
         for file in files_of(self.folder):
             if file.suffix == ".py":
-                with suppress(OSError, SyntaxError, ValueError, RecursionError):
+                with (
+                    suppress(OSError, SyntaxError, ValueError, RecursionError),
+                    warnings.catch_warnings(action="ignore"),
+                ):
                     nodes += ast.walk(ast.parse(file.read_bytes()))
         return nodes
 
@@ -41,6 +46,17 @@ class Source:
         """Those strings and all identifiers, squeezed."""
         names = (getattr(node, field, None) for node in self._nodes for field in ("id", "attr", "name", "arg"))
         return frozenset(squeezed(name) for name in {*self.strings, *names} if isinstance(name, str))
+
+    @cached_property
+    def node_defaults(self) -> dict[str, Any]:
+        """The keys that are read as in `node_config.get("key", 1)`, with those defaults."""
+        calls = [node for node in self._nodes if isinstance(node, ast.Call) and len(node.args) == 2]
+        pairs = [call.args for call in calls if ast.unparse(call.func).endswith("node_config.get")]
+        return {
+            str(key.value): default.value
+            for key, default in pairs
+            if isinstance(key, ast.Constant) and isinstance(default, ast.Constant)
+        }
 
     def assigns_item(self, key: str) -> bool:
         """Whether there is a statement such as `group[key] = ...`."""

@@ -98,14 +98,16 @@ class AppWorkload:
 
     @cached_property
     def _optimization(self) -> OptimizationKeys:
-        overrides, made = self._configs.overrides, self._data.seen.optimizers
+        if not self._configs.recorded:
+            return OptimizationKeys()
+        overrides, made = self._configs.overrides | self._configs.nodes.common, self._data.seen.optimizers
         return find_keys(self._client_config(), overrides, self._source, self._optimizers, made)
 
     def _client_config(self) -> Config:
-        """The run config, and what else the server's first request to train has in its configs."""
+        """What all clients find in their configs: the server's first request to train, the run's and the node's."""
         tables = training_configs(self._data.training.unpack()[0]) if self._data.training else []
         sent = {f"{table}.{key}".lstrip("."): value for table, config in tables for key, value in config.items()}
-        return sent | self._configs.run_config()
+        return sent | self._configs.run_config() | self._configs.nodes.common
 
     @cached_property
     def _mirror(self) -> Mirror:

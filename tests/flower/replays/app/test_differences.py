@@ -80,7 +80,7 @@ def test_what_the_user_sets_wins_and_is_named_before_and_after(tmp_path, caplog)
     assert strategy.endswith("FedAvg in the replay. To replay what was recorded, pass --strategy fedmedian.")
     assert decay.endswith("add --run-config decay=0.9.")
     assert "2 of 3 clients: RMSprop, SGD in the recording, Adam in the replay" in optimizer
-    assert accumulation.endswith("leave gradient_accumulation_steps out of --run-config.")
+    assert accumulation.endswith("leave gradient_accumulation_steps out of --run-config and --node-config.")
 
 
 @pytest.mark.slow
@@ -103,6 +103,18 @@ def test_an_app_whose_code_chooses_by_site_replays_its_recording_in_silence(tmp_
     _, files = replay_app(tmp_path, recorded(strategy="FedAvg", **run))
 
     assert (used(files), said(caplog)) == (OWN, [])
+
+
+@pytest.mark.slow
+def test_an_app_may_look_for_both_in_its_node_config_where_the_users_value_wins(tmp_path, caplog):
+    kind = BY_NAME.format("context.node_config.get('optimizer', 'sgd')")
+    app_with(tmp_path, kind, "context.node_config.get('accum-steps', 1)", {})
+
+    assert (used(replay_app(tmp_path, recorded())[1]), said(caplog)) == (OWN, [])
+
+    _, files = replay_app(tmp_path, recorded(), name="adam", node_config="optimizer='adam'")
+    assert used(files) == [("Adam", 2), ("Adam", 1), ("Adam", 4)]
+    assert ["leave optimizer out" in text for text in said(caplog)] == [True, True]
 
 
 @pytest.mark.slow

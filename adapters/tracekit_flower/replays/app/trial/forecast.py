@@ -63,8 +63,6 @@ class Forecaster:
             return f"the app's own {scalar.plural}, which are as planned"
         if scalar == BATCH_SIZE and (loader := self._loader()):
             return loader
-        if scalar.relative and self._configs.rate_means.scaling:
-            return "the app's PyTorch optimizers, whose rates are multiplied"
         keys = self._configs.keys[scalar]
         evidence = self._findings.evidence(scalar)
         read = evidence.reads(keys)[-1]
