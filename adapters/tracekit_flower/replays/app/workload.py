@@ -212,7 +212,9 @@ class AppWorkload:
                 self.client(plan)
         except TracekitError as error:
             refusal = error
-        return run_trial(self, plan, self._client_maker(plan, self._configs, self._mirror), self._choice, refusal)
+        # Samples that are left to the app are steered too, since its own partitions may be large.
+        maker = self._client_maker(replace(plan, left=()) if self._data.sets else plan, self._configs, self._mirror)
+        return run_trial(self, plan, maker, self._choice, refusal)
 
     def _client_maker(self, plan: Plan, configs: Configs, mirror: Mirror) -> AppClientMaker:
         data = self._data.unsteered() if keeps_partitions(plan.left) else self._data

@@ -231,3 +231,13 @@ def test_a_turn_that_does_not_end_is_stopped(tmp_path):
     found = forecast(tmp_path)["epochs"]
 
     assert (found.result, "was stopped" in found.advice) == ("cannot be observed", True)
+
+
+@pytest.mark.slow
+def test_samples_that_are_left_to_the_app_are_cut_down_too(tmp_path):
+    loops = edited(LOOPS, "    entry = dict(", "    assert len(labels) < 70\n    entry = dict(")
+    build(tmp_path / "app", loops=loops)
+
+    found = forecast(tmp_path, leave="volume,labels")
+
+    assert results(found, "batch-size", "epochs", "volume") == ["follows", "follows", "left to the app"]

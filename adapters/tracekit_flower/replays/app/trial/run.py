@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 
 from tracekit.errors import ReplayError, TracekitError
 from tracekit.planning import Plan
+from tracekit.planning.app_data import keeps_partitions
 from tracekit.planning.assignments import Assignment
 from tracekit.planning.factors import FACTORS, SCALARS, Scalar
 from tracekit.schema import Phase
@@ -246,11 +247,14 @@ class _Turns:
         changed = zip(assignments.with_trial_values(planned[:2], own), planned, strict=False)
         first = self._judged([self._small(turn, real, _FEW_BATCHES) for turn, real in changed], Request())
         findings.verdicts |= first
-        if findings.failure == TOO_LONG or (first and all(verdict.result == "follows" for verdict in first.values())):
+        all_follow = not findings.failure and all(verdict.result == "follows" for verdict in first.values())
+        if all_follow or findings.failure == TOO_LONG:
             return
         closer = [self._small(turn, turn, _MORE_BATCHES, all_classes=True) for turn in planned]
         second = self._judged(closer, Request(watched=bool(first)))
         findings.verdicts |= second
+        if findings.failure not in (None, TOO_LONG) and (first or not self._factors):  # No factor's row will say so.
+            log.warning("A replay may stop. %s", findings.failure)
         failed = {factor for factor, verdict in first.items() if verdict.result == "does not follow"}
         findings.only_as_planned = {factor for factor in failed if findings.verdicts[factor].result == "follows"}
         for scalar in scalars:
@@ -259,8 +263,11 @@ class _Turns:
 
     def _small(self, turn: Assignment, planned: Assignment, batches: int, *, all_classes: bool = False) -> Assignment:
         """Data that cannot be steered is the same whatever is assigned, and is judged against the plan's."""
-        if not self._trial.maker.data.sets:
+        maker = self._trial.maker
+        if not maker.data.sets:
             return turn
+        if keeps_partitions(self._trial.plan.left):
+            turn = assignments.within(turn, maker.data.sets[maker.configs.data_key(turn.index)], maker.data.names())
         return assignments.cut_down(turn, planned, batches, all_classes=all_classes)
 
     def _judged(self, work: Sequence[Assignment], request: Request) -> dict[str, Verdict]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from tracekit.planning.assignments import Assignment, Share
 from tracekit.planning.factors import BATCH_SIZE, EPOCHS, Scalar
 from tracekit.planning.participation import NEVER
 from tracekit.planning.rounding import row_sums
+from tracekit.schema import Phase
+from tracekit_flower.replays.app.samples import SampleSet
 
 _MOST_EPOCHS, _MOST_EVALUATED = 20, 64
 _SMALL_SIZES = (4, 6, 10)
@@ -47,6 +50,16 @@ def with_trial_values(turns: Sequence[Assignment], own: Mapping[Scalar, int | No
             each[EPOCHS.field] = next(n for n in (*range(wanted, 0, -1), wanted + 1, wanted + 2) if n not in taken)
             taken.add(each[EPOCHS.field])
     return [replace(turn, values=each) for turn, each in zip(turns, values, strict=True)]
+
+
+def within(turn: Assignment, sets: Mapping[Phase, SampleSet], names: Mapping[str, str]) -> Assignment:
+    """`turn` with the classes of `sets`, for a plan that did not choose its samples. `names` are those of labels."""
+    shares: dict[str, Any] = {
+        phase: {names[label]: (0, count) for label, count in samples.counts().items() if names[label] in share}
+        for phase, samples in sets.items()
+        if names and (share := getattr(turn, phase))
+    }
+    return replace(turn, **{phase: share for phase, share in shares.items() if share})
 
 
 def cut_down(turn: Assignment, planned: Assignment, batches: int, *, all_classes: bool = False) -> Assignment:
