@@ -25,6 +25,7 @@ _ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 _IMPORT = re.compile(r"^\s*(?:from\s+(\w+)[\w.]*\s+import\b|import\s+(\w[\w., ]*))", re.MULTILINE)
 _PATCHED = frozenset({"torch", "flwr_datasets", "wandb", "mlflow", "neptune"})
 _BRING_TORCH = frozenset({"torchvision", "lightning", "pytorch_lightning", "opacus", "monai", "transformers", "fastai"})
+_TAKE_ARRAYS = frozenset({"sklearn", "keras", "tensorflow", "xgboost", "flwr_datasets"})
 _PROXIMAL = re.compile(r"""["']proximal[-_]mu["']""")
 
 
@@ -51,6 +52,11 @@ class Project:
     def libraries(self) -> frozenset[str]:
         """Those that the app uses, of the libraries that a replay patches."""
         return _PATCHED & (self.imports | ({"torch"} if self.imports & _BRING_TORCH else set()))
+
+    @property
+    def may_train_on_arrays(self) -> bool:
+        """Whether it uses a library by which a replay can steer its samples without a DataLoader."""
+        return not _TAKE_ARRAYS.isdisjoint(self.imports)
 
     @property
     def slow_imports(self) -> list[str]:

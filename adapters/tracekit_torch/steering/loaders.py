@@ -56,10 +56,14 @@ class Loaders:
         @wraps(initialize)  # Lightning reads the signature.
         def noted_initialize(loader: DataLoader, *args: Any, **kwargs: Any) -> None:
             initialize(loader, *args, **kwargs)
+            if _is_of_keras(loader):
+                return
             self._note(loader, self._calling_site())
             made(loader)
 
         def noted_iterate(loader: DataLoader) -> Any:
+            if _is_of_keras(loader):
+                return iterate(loader)
             if loader not in self.originals:  # A copy, or one read from a file.
                 self._note(loader, None)
             started(loader)
@@ -80,6 +84,11 @@ class Loaders:
             if code.co_filename.startswith(self._prefix):
                 return Site(code.co_filename.removeprefix(self._prefix), code.co_qualname, frame.f_lasti)
         return None
+
+
+def _is_of_keras(loader: DataLoader) -> bool:
+    """Keras reads the app's arrays through loaders of its own, which are not the app's."""
+    return type(loader.dataset).__module__.startswith("keras.")
 
 
 class LoaderFinder:

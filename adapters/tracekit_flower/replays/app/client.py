@@ -136,7 +136,7 @@ class _PlannedCall:
         self._client, self._phase, self._assignment, self._loaded = client, phase, assignment, loaded
         self._seed: int | None = derive_seed(assignment.seed, phase, assignment.id, assignment.round)
         self._assigned = loaded.sets.keys() - loaded.datasets.keys()
-        """The phases whose samples the app gets from `assignment`."""
+        """The phases whose samples the app gets from `assignment`, or in its own arrays."""
         # Clients train on samples of every partition, so what the app holds out of any one is not held out any more.
         # Evaluation that cannot be steered therefore loads and splits the data as the rehearsal did.
         self.unsteered = phase == "evaluate" and loaded.sets.keys() == {"train"}
@@ -158,6 +158,7 @@ class _PlannedCall:
                 if self.unsteered:
                     stack.enter_context(same_splits())
                 stack.enter_context(maker.configs.scaled_optimizers(self._assignment))
+            resized = stack.enter_context(self._steering_arrays())
             if mu is not None and self._phase == "train":
                 # A PyTorch app is told that μ is 0 and gets our term, so it is applied once whatever the app does.
                 tell_proximal_mu(0.0 if loaders else mu, message, context, maker.project.reads_proximal_mu)
@@ -170,10 +171,10 @@ class _PlannedCall:
         if self.loads_all:
             log.warning(
                 "Clients do not evaluate on their own label mixes, but on what the app loads as partition 0 of 1: its "
-                "evaluation data is not in a DataLoader that can be steered, nor the `eval_labels` of `assignment`."
+                "evaluation data is in no loader or array that can be steered, nor the `eval_labels` of `assignment`."
             )
-        if steering and reply.has_content():
-            _correct_weight(reply, steering.resized)
+        if reply.has_content():
+            _correct_weight(reply, resized or (steering.resized if steering else {}))
         if term and not term.steps and not reply.has_error() and self._has_a_full_batch():
             raise ReplayError(
                 "FedProx's proximal term cannot be applied, because the app trains without a torch optimizer's step. "
@@ -196,6 +197,13 @@ class _PlannedCall:
         if self._phase in phases:
             self._reseed()
         return {phase: self._indices(phase) for phase in phases}
+
+    def _steering_arrays(self) -> AbstractContextManager[dict[int, int]]:
+        maker, sets = self._client.maker, self._loaded.sets
+        phases = [phase for phase in maker.data.arrays.phases if phase in sets]
+        sizes = {phase: sets[phase].size for phase in phases}
+        indices = {phase: self._indices(phase) for phase in phases}
+        return maker.data.arrays.steering(maker.mirror.folder, self._phase, sizes, indices, self.values(), self._reseed)
 
     def _samples(self, phase: Phase) -> tuple[Any, Indices]:
         return self._loaded.datasets[phase], self._indices(phase)

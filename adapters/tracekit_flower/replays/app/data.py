@@ -19,6 +19,8 @@ from tracekit_flower.confinement.mirror import Mirror
 from tracekit_flower.confinement.rules import Rules
 from tracekit_flower.engines.memory import peak_memory, workers_share
 from tracekit_flower.project import Project
+from tracekit_flower.replays.app.array_search import find_arrays
+from tracekit_flower.replays.app.arrays import Arrays
 from tracekit_flower.replays.app.configs import Configs, Split
 from tracekit_flower.replays.app.loading import record_options
 from tracekit_flower.replays.app.observation import Observation, observing
@@ -52,6 +54,8 @@ class AppData:
     """By the clients' `Configs.data_key`. Keys whose data has the same labels share one value."""
     marks: dict[Phase, Mark] = field(default_factory=dict)
     """The phases whose data is in a DataLoader. The others' labels are given to `assignment`."""
+    arrays: Arrays = field(default_factory=Arrays)
+    """Where an app with neither holds its samples."""
     calls: list[SavedCall] = field(default_factory=list)
     """Those in which the app shows its data."""
     training: SavedCall | None = None
@@ -72,7 +76,8 @@ class AppData:
 
     def unsteered(self) -> "AppData":
         """For clients that keep the partitions that the app gives them."""
-        return AppData(split=self.split and replace(self.split, alone=False), label_key=self.label_key)
+        split = self.split and replace(self.split, alone=False)
+        return AppData(arrays=replace(self.arrays, phases={}), split=split, label_key=self.label_key)
 
     def distinct(self) -> list[SampleSets]:
         return list({id(sets): sets for sets in self.sets.values()}.values())
@@ -108,7 +113,11 @@ class Purpose(NamedTuple):
 
 def discover(project: Project, rules: Rules, configs: Configs, purpose: Purpose) -> AppData:
     """Look at the data of the app's clients. Nothing is trained, unless the app has no data to be found."""
-    if "torch" not in project.libraries and "tracekit_flower" not in project.imports:
+    if (
+        "torch" not in project.libraries
+        and "tracekit_flower" not in project.imports
+        and not project.may_train_on_arrays
+    ):
         return AppData(problem=_NO_LOADER)
     scratch = scratch_mirror(rules.mirror)  # What this server writes is no result, and no download.
     try:
@@ -125,7 +134,13 @@ def _observed(project: Project, mirror: Mirror, scratch: Mirror, configs: Config
 def _discover(project: Project, mirror: Mirror, scratch: Mirror, configs: Configs, purpose: Purpose) -> AppData:
     first, saved = _first_round(project, mirror, scratch, configs, purpose.recorded)
     data = AppData(training=saved.get("train"), split=first.configs.split)
-    found = first.found.get("train", _NO_LOADER)
+    if "train" in saved and not first.found and project.may_train_on_arrays:
+        arrays = find_arrays(first, saved)
+        data = replace(data, arrays=arrays)
+        first = Rehearsal(project, mirror, first.configs, 0, arrays=arrays).repeat(
+            map(saved.__getitem__, arrays.phases)
+        )
+    found = first.found.get("train", data.arrays.problem or _NO_LOADER)
     if isinstance(found, str):
         return replace(data, problem=found)
     calls = [call for phase, call in saved.items() if phase in first.phases_with_data]

@@ -31,6 +31,7 @@ from tracekit_flower.grid_wrapper import GridWrapper
 from tracekit_flower.project import Project
 from tracekit_flower.recorder.client import record_client
 from tracekit_flower.recorder.server.messages import phase_of
+from tracekit_flower.replays.app.arrays import ArrayReader, Arrays
 from tracekit_flower.replays.app.assignment import Indices, run_by
 from tracekit_flower.replays.app.configs import Configs
 from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, reseed, unpartitioned
@@ -111,8 +112,11 @@ class Rehearsal:
         client: int,
         alone: bool = True,
         partitioned: bool = False,
+        arrays: Arrays | None = None,
     ) -> None:
         self.project, self.mirror, self.configs = project, mirror, configs
+        self.arrays = arrays or Arrays()
+        """Where an app without a DataLoader holds its samples, once that is known."""
         self.found: dict[Phase, LoaderData | SampleSet | str] = {}
         """For each phase: a loader's data, the labels given to `assignment`, or why the loader cannot be steered."""
         self.phases_with_data: set[Phase] = set()
@@ -148,8 +152,12 @@ class Rehearsal:
 
             finder = LoaderFinder(self._loaders, self._phase, self._stop, getattr(before.get("train"), "mark", None))
         watching = self._watching(finder) if finder else nullcontext()
+        reader = ArrayReader(self.arrays, self._phase, self.mirror.folder, self._stop)
+        context = self.configs.context(context, self._client, self._alone)
         with self._import.entered(), watching, no_appending(self.mirror.folder), self._splits(), run_by(self):
-            reply = self._until_stopped(message, self.configs.context(context, self._client, self._alone))
+            with reader.watching():
+                reply = self._until_stopped(message, context)
+            self._note(reader.found(reply))
         if finder:
             self._note(finder.sources())
         for phase, offered in self._partitioned.items():
@@ -268,7 +276,7 @@ class FirstRound:
                 raise
         if self._failure:
             raise self._failure
-        if "train" in self._rehearsal.phases_with_data and "evaluate" not in self._calls:
+        if ("train" in self._rehearsal.phases_with_data or self._may_have_arrays()) and "evaluate" not in self._calls:
             # This server may evaluate only in later rounds. The guess costs nothing if the client cannot use it.
             with suppress(Exception):
                 guess = self._calls["train"].as_evaluation()
@@ -280,8 +288,13 @@ class FirstRound:
         """Stop the server if there is nothing more to learn from it."""
         if self._failure or "evaluate" in self._calls:
             raise Stopped
-        if "train" in self._calls and (not self._rehearsal.found or "train" in map(phase_of, messages)):
+        may_have_data = self._rehearsal.found or self._may_have_arrays()
+        if "train" in self._calls and (not may_have_data or "train" in map(phase_of, messages)):
             raise Stopped
+
+    def _may_have_arrays(self) -> bool:
+        """Whether the client has trained without showing its data, which may yet be found in its variables."""
+        return "train" in self._calls and not self._rehearsal.found and self._rehearsal.project.may_train_on_arrays
 
     def _serve(self, mirror: Mirror, grid: Grid) -> None:
         imported = AppImport(self._rehearsal.project, mirror)
@@ -296,7 +309,7 @@ class FirstRound:
                 with explained("The app's client failed.", self._rehearsal.mirror, STAND_IN_ADVICE):
                     reply = self._play(phase, message, context) if phase else self._answer(message, context)
             except TracekitError as error:
-                if not (phase == "evaluate" and NO_EVALUATION in str(error)):
+                if not (phase == "evaluate" and (NO_EVALUATION in str(error) or self._may_have_arrays())):
                     self._failure = error
         return reply or compat.error_reply(message, compat.RAISED, "This round only looks for the data.")
 

@@ -10,7 +10,7 @@ from tracekit import load, save
 EXAMPLES = Path(__file__).parents[4] / "examples"
 
 
-@pytest.mark.parametrize("example", ["pytorch", "legacy"])
+@pytest.mark.parametrize("example", ["pytorch", "legacy", "sklearn"])
 def test_the_command_replays_a_trace_into_an_example(cli, tmp_path, example):
     save(FLEET, tmp_path / "fleet.h5")
     before = snapshot(EXAMPLES / example)
@@ -22,16 +22,3 @@ def test_the_command_replays_a_trace_into_an_example(cli, tmp_path, example):
     assert holdings(result := load(tmp_path / "out.h5")) == holdings(FLEET)
     assert (result.run.unverified_factors, len(result.run.factors)) == ([], 5)
     assert snapshot(EXAMPLES / example) == before
-
-
-def test_an_example_that_is_not_wired_is_told_how_and_replays_the_other_factors(cli, tmp_path):
-    save(FLEET, tmp_path / "fleet.h5")
-    command = ("replay", "fleet.h5", "--app", EXAMPLES / "sklearn", "--workers", 1, "--rounds", 1)
-
-    refused = cli(*command, "-o", "refused.h5")
-    partly = cli(*command, "-o", "out.h5", "--except", "volume,labels")
-
-    assert refused.code != 0
-    assert "assignment(context, labels=y)" in refused.err
-    assert partly.code == 0, partly.err
-    assert load(tmp_path / "out.h5").run.factors == ["batch-size", "epochs", "participation"]

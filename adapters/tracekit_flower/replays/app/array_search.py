@@ -1,0 +1,180 @@
+"""Finding where an app without a DataLoader holds its samples.
+
+A table is a client's if it has as many rows as the app trains or evaluates on, both when the app loads all the data and
+when it loads one partition. Such tables are narrowed as early as works, so that the app scales and counts only the
+client's samples. What works is tried out on two random choices of rows.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracekit.planning.factors import EPOCHS
+from tracekit.schema import Phase
+from tracekit.wording import counted
+from tracekit_flower.recorder.client.frameworks.inference import trainings
+from tracekit_flower.replays.app.arrays import Arrays, PhaseArrays, Watch, label_source, samples_of, with_held_out
+from tracekit_flower.replays.app.assignment import Indices
+from tracekit_flower.replays.app.rehearsal import Rehearsal, SavedCall
+from tracekit_flower.replays.app.samples import SampleSet
+from tracekit_flower.replays.app.variables import Cut, Narrowing, Sighting, Survey
+
+_MOST_STARTS = 8
+_TRIAL_SIZES = (211, 307)
+_NO_TABLE = "it trains on {} without a PyTorch DataLoader, and holds them in no variable that can be narrowed"
+
+
+def find_arrays(first: Rehearsal, calls: Mapping[Phase, SavedCall]) -> Arrays:
+    """Where the app holds its samples.
+
+    `first` has made the `calls` before. So what the app does only once, to fill a cache, is not narrowed.
+    """
+    training = _surveyed(first, "train", calls["train"])
+    if training is None or not (trainings(training.uses, training.weight) or "flwr_datasets" in first.project.imports):
+        return Arrays()
+    arrays = Arrays(sets_epochs=_sets_epochs(first, calls["train"], training))
+    watches: dict[Phase, Watch] = {"train": training}
+    if "evaluate" in calls and (evaluation := _surveyed(first, "evaluate", calls["evaluate"])):
+        watches["evaluate"] = evaluation
+    sizes = {phase: size for phase, watch in watches.items() if (size := watch.size())}
+    if "train" not in sizes:
+        return replace(arrays, problem="its reply has no `num-examples` that tells how many samples it trains on")
+    rehearsal = partial(Rehearsal, first.project, first.mirror, first.configs, 0)
+    in_fleet = {phase: watch for phase in sizes if (watch := _surveyed(rehearsal(alone=False), phase, calls[phase]))}
+    phases: dict[Phase, PhaseArrays] = {}
+    for phase in sizes:
+        choices = _choices(watches[phase], _clients_tables(watches[phase], sizes, in_fleet))
+        trial = _Trial(rehearsal, calls[phase], watches[phase], sizes)
+        if working := next(filter(None, map(trial.run, choices)), None):
+            phases[phase] = working
+        elif phase == "train":
+            return replace(arrays, problem=_NO_TABLE.format(counted(sizes[phase], "sample")))
+    return replace(arrays, phases=phases)
+
+
+def _surveyed(rehearsal: Rehearsal, phase: Phase, call: SavedCall) -> Watch | None:
+    watch = Watch(phase)
+    with suppress(Exception), watch.active(Survey(rehearsal.mirror.folder)):
+        watch.take(rehearsal.play(*call.unpack()))
+        return watch
+    return None
+
+
+def _clients_tables(
+    watch: Watch, sizes: Mapping[Phase, int], in_fleet: Mapping[Phase, Watch]
+) -> list[tuple[Sighting, Phase]]:
+    """The sightings of tables that are a client's own, each with the phase whose samples it holds."""
+    phases = {size: phase for phase, size in sizes.items()} | {sizes[watch.phase]: watch.phase}
+    found = [(one, phases[one.size]) for one in watch.sightings if one.size in phases]
+    if watch.phase not in in_fleet:
+        return found
+    smaller = {phase: it.size() for phase, it in in_fleet.items()}
+    seen = {(one.spot, one.size) for one in in_fleet[watch.phase].sightings}
+    return [(one, phase) for one, phase in found if not smaller.get(phase) or (one.spot, smaller[phase]) in seen]
+
+
+def _choices(watch: Watch, found: Sequence[tuple[Sighting, Phase]]) -> Iterator[PhaseArrays]:
+    """Ways to narrow, from the earliest line on. Those that leave the other phase's samples whole come last."""
+    use = watch.use()
+    own = [(one, phase) for one, phase in found if phase == watch.phase]
+    for chosen in (found, own) if len(own) < len(found) else (own,):
+        for start in _starts([one for one, _ in chosen])[:_MOST_STARTS]:
+            if tables := [one for one, phase in chosen[start:] if phase == watch.phase]:
+                source = label_source(watch, tables)
+                cuts = [Cut(one.spot, phase) for one, phase in chosen[start:]]
+                in_call = source is None and watch.labels() is not None
+                yield PhaseArrays(cuts, source, in_call, use.held_out if use else 0.0)
+
+
+def _starts(sightings: Sequence[Sighting]) -> list[int]:
+    """The first position of each line that has a new table, or is in another function than the line before."""
+    starts: list[int] = []
+    known: set[tuple[int, str]] = set()
+    start = 0
+    for position, one in enumerate(sightings):
+        if one.spot.line != sightings[start].spot.line:
+            start = position
+        if (id(one.table), one.spot.line.function) not in known and start not in starts:
+            starts.append(start)
+        known.add((id(one.table), one.spot.line.function))
+    return starts
+
+
+class _Trial:
+    """Tries whether a way to narrow makes one call of the app use exactly the chosen rows."""
+
+    def __init__(
+        self, new_rehearsal: Callable[[], Rehearsal], call: SavedCall, whole: Watch, sizes: Mapping[Phase, int]
+    ) -> None:
+        self._new_rehearsal, self._call, self._whole, self._sizes = new_rehearsal, call, whole, sizes
+        self._phase = whole.phase
+        self._counts_whole = False
+        """Whether the app's reply went on counting all samples."""
+
+    def run(self, arrays: PhaseArrays) -> PhaseArrays | None:
+        """`arrays` with only the cuts that were needed, or None if it does not work."""
+        self._counts_whole = False
+        working = self._twice(arrays)
+        if self._counts_whole:
+            return self._twice(replace(arrays, recounts=True)) or working
+        return working
+
+    def _twice(self, arrays: PhaseArrays) -> PhaseArrays | None:
+        """The second call shows whether the app has kept anything of the first."""
+        samples = samples_of(arrays, self._whole, self._sizes[self._phase])
+        if samples is None:
+            return None
+        rehearsal = self._new_rehearsal()
+        for most in _TRIAL_SIZES:
+            made = self._cuts_made(rehearsal, arrays, samples, most)
+            if made is None:
+                return None
+            arrays = replace(arrays, cuts=made)
+        return arrays
+
+    def _cuts_made(self, rehearsal: Rehearsal, arrays: PhaseArrays, samples: SampleSet, most: int) -> list[Cut] | None:
+        generator = np.random.default_rng(most)
+        chosen = _some_of_each_class(samples, most, generator)
+        rows = {phase: np.sort(generator.permutation(size)[: size // 2 + 1]) for phase, size in self._sizes.items()}
+        rows[self._phase] = with_held_out(chosen, samples.size, arrays.held_out)
+        narrowing = Narrowing(rehearsal.mirror.folder, arrays.cuts, self._sizes, rows, arrays.recounts)
+        watch = Watch(self._phase)
+        try:
+            with watch.active(None), narrowing.active():
+                watch.take(rehearsal.play(*self._call.unpack()))
+        except Exception:
+            return None
+        if not any(cut.phase == self._phase for cut in narrowing.made):
+            return None
+        self._counts_whole |= watch.weight == samples.size
+        if self._whole.use() is None:
+            return narrowing.made if watch.weight == len(chosen) else None
+        if watch.weight == samples.size:  # A replay corrects that.
+            watch.weight = len(rows[self._phase])
+        use, labels = watch.use(), watch.labels()
+        wanted = Counter(replace(samples, rows=chosen).counts())
+        if use is None or use.size != len(chosen) or (labels and wanted != Counter(labels.counts())):
+            return None
+        return narrowing.made
+
+
+def _some_of_each_class(samples: SampleSet, most: int, generator: np.random.Generator) -> Indices:
+    shuffled = generator.permutation(samples.rows)
+    _, firsts = np.unique(samples.codes[shuffled], return_index=True)
+    return np.union1d(shuffled[firsts], shuffled[: min(most, len(shuffled) * most // (2 * max(_TRIAL_SIZES)) + 1)])
+
+
+def _sets_epochs(rehearsal: Rehearsal, call: SavedCall, watch: Watch) -> bool:
+    """Whether the app trains in one call, and has no key by which it might make several."""
+    keys, (message, context) = rehearsal.configs.keys[EPOCHS], call.unpack()
+    context = rehearsal.configs.context(context, 0, alone=True)
+    configs: list[Any] = [context.run_config, context.node_config, *message.content.config_records.values()]
+    if keys.named or any(keys.among(config) for config in configs):
+        return False
+    found = trainings(watch.uses, watch.weight)
+    return len(found) == 1 and sum(use.kind == "fit" and use.size == found[0].size for use in watch.uses) == 1
