@@ -8,7 +8,7 @@ from tracekit_flower.replays.app.configs import Configs
 from tracekit_flower.replays.app.data import AppData
 from tracekit_flower.replays.app.keys import keys_of
 
-_DECLARE = "Without a PyTorch DataLoader, also tell the recorder what was used: `declare({})`."
+_DECLARE = "If the app's framework does not show it, also tell the recorder what was used: `declare({})`."
 
 
 def advise(factor: str, configs: Configs, data: AppData, causes: Mapping[str, str] | None = None) -> str:
@@ -26,7 +26,8 @@ def advise(factor: str, configs: Configs, data: AppData, causes: Mapping[str, st
     if factor == "evaluation":
         return (
             "The app must evaluate on the samples that it is given: on all of one DataLoader, made in the same way "
-            "each time, or on `x[work.eval_indices]`, where `work = assignment(context, eval_labels=y)`."
+            "each time, on all of the same arrays, or on `x[work.eval_indices]`, where "
+            "`work = assignment(context, eval_labels=y)`."
         )
     if factor == BATCH_SIZE.name and "train" in data.marks:
         return (
@@ -43,6 +44,12 @@ def advise(factor: str, configs: Configs, data: AppData, causes: Mapping[str, st
             f"{advise('steering', configs, data)} Choose the samples in the app with "
             "`work = assignment(context, labels=y)` and `x[work.indices], y[work.indices]`. "
             f"{_DECLARE.format('labels=y[work.indices]')} {leave}"
+        )
+    if data.arrays.phases:
+        return (
+            "The app's arrays were given the planned samples. It must train on all of them, with the same labels in "
+            "each call. Only scikit-learn, Keras and XGBoost are seen to do so; with another framework, add "
+            f"`declare(labels=...)` to the training code. {leave}"
         )
     if "train" not in data.marks:
         return (

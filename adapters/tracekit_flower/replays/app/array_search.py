@@ -37,7 +37,8 @@ def find_arrays(first: Rehearsal, calls: Mapping[Phase, SavedCall]) -> Arrays:
     training = _surveyed(first, "train", calls["train"])
     if training is None or not (trainings(training.uses, training.weight) or "flwr_datasets" in first.project.imports):
         return Arrays()
-    arrays = Arrays(sets_epochs=_sets_epochs(first, calls["train"], training))
+    may_stop = any(use.may_stop for use in training.uses)
+    arrays = Arrays(sets_epochs=_sets_epochs(first, calls["train"], training), may_stop=may_stop)
     watches: dict[Phase, Watch] = {"train": training}
     if "evaluate" in calls and (evaluation := _surveyed(first, "evaluate", calls["evaluate"])):
         watches["evaluate"] = evaluation
@@ -45,7 +46,8 @@ def find_arrays(first: Rehearsal, calls: Mapping[Phase, SavedCall]) -> Arrays:
     if "train" not in sizes:
         return replace(arrays, problem="its reply has no `num-examples` that tells how many samples it trains on")
     rehearsal = partial(Rehearsal, first.project, first.mirror, first.configs, 0)
-    in_fleet = {phase: watch for phase in sizes if (watch := _surveyed(rehearsal(alone=False), phase, calls[phase]))}
+    member = partial(rehearsal, alone=False, partitioned=True)
+    in_fleet = {phase: watch for phase in sizes if (watch := _surveyed(member(), phase, calls[phase]))}
     phases: dict[Phase, PhaseArrays] = {}
     for phase in sizes:
         choices = _choices(watches[phase], _clients_tables(watches[phase], sizes, in_fleet))

@@ -67,6 +67,8 @@ class Arrays:
     phases: Mapping[Phase, PhaseArrays] = field(default_factory=dict)
     sets_epochs: bool = False
     """Whether the epochs go into the one training call, as the app has no key for them."""
+    may_stop: bool = False
+    """Whether its framework stops the training early."""
     problem: str | None = None
     """Why a training that was seen cannot be steered."""
 

@@ -51,7 +51,7 @@ def _hook(keras: Any, kind: Kind, method: Callable[..., Any]) -> Callable[..., A
             result = method(model, *args, **named)
         if call:
             with guarded(_TASK):
-                uses.note(call.finished())
+                uses.note(call.finished(result))
         return result
 
     return hook
@@ -103,7 +103,6 @@ class _KerasCall:
             values["learning_rate"] = uses.from_float32(self._number(optimizer.learning_rate))
         if self._use.kind == "batch":
             return values
-        values["epochs"] = max(arguments.get("epochs", 1) - arguments.get("initial_epoch", 0), 0)
         if self._use.size is None:
             size = getattr(self._inputs, "batch_size", None)
         elif steps := arguments.get("steps_per_epoch"):
@@ -146,10 +145,13 @@ class _KerasCall:
 
         return hook
 
-    def finished(self) -> Use:
+    def finished(self, result: Any) -> Use:
         use = self._use
         if use.kind in ("fit", "batch"):
             use.steps = int(self._number(self._model.optimizer.iterations)) - self._steps_before
+        if use.kind == "fit":
+            use.values["epochs"] = len(result.epoch)
+            use.may_stop = any(type(one).__name__ == "EarlyStopping" for one in self._arguments.get("callbacks") or ())
         if self._batches:
             sizes, targets = zip(*self._batches, strict=True)
             use.size = sum(sizes)

@@ -35,6 +35,8 @@ class Use:
     """Whether the inputs are one number throughout, as those that only give a model its shape."""
     partial: bool = False
     """Whether there may be more samples than these."""
+    may_stop: bool = False
+    """Whether the framework was told to stop early, when the model no longer gets better."""
     held_out: float = 0.0
     """The share at the end of the given samples that the framework set aside, and that `size` leaves out."""
     source: Any = None

@@ -39,7 +39,8 @@ def _hook(method: Callable[..., Any], describe: Callable[..., list[Use]]) -> Cal
 
 def _round(booster: Any, dtrain: Any, *_: Any, **__: Any) -> list[Use]:
     """One round of boosting is one pass over the samples, and so an epoch."""
-    return [replace(_on_matrix(booster, dtrain), kind="fit", steps=1)]
+    may_stop = booster.attr("best_iteration") is not None  # Early stopping notes it after each round.
+    return [replace(_on_matrix(booster, dtrain), kind="fit", steps=1, may_stop=may_stop)]
 
 
 def _scores(booster: Any, evals: Any, *_: Any, **__: Any) -> list[Use]:
