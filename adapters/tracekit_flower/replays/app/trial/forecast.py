@@ -56,7 +56,7 @@ class Forecaster:
             return self._scalar_means(_SCALARS[factor])
         if not self._data.sets:
             return "the app's own data, which is as planned"
-        return self._loader() or self._assignment() or self._training_call()
+        return self._loader() or self._arrays() or self._assignment() or self._training_call()
 
     def _scalar_means(self, scalar: Scalar) -> str:
         if scalar.name in self._findings.only_as_planned or scalar in self._configs.kept:
@@ -75,6 +75,13 @@ class Forecaster:
         if mark is None:
             return None
         return f"the DataLoader made at {_line_of(mark.site, self._folder)}" if mark.site else "the app's DataLoader"
+
+    def _arrays(self) -> str | None:
+        arrays = self._data.arrays.phases.get("train")
+        if arrays is None:
+            return None
+        line, path = next(cut.spot for cut in arrays.cuts if cut.phase == "train")
+        return f"the variable `{path[0]}`, narrowed before {line.file}:{line.number}"
 
     def _assignment(self) -> str | None:
         reads = (read for turn in self._findings.turns for read in turn.lookups.reads)
