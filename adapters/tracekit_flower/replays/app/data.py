@@ -137,9 +137,8 @@ def _discover(project: Project, mirror: Mirror, scratch: Mirror, configs: Config
     if "train" in saved and not first.found and project.may_train_on_arrays:
         arrays = find_arrays(first, saved)
         data = replace(data, arrays=arrays)
-        first = Rehearsal(project, mirror, first.configs, 0, arrays=arrays).repeat(
-            map(saved.__getitem__, arrays.phases)
-        )
+        first = Rehearsal(project, mirror, first.configs, 0, arrays=arrays)
+        first.repeat(saved[phase] for phase in arrays.phases)
     found = first.found.get("train", data.arrays.problem or _NO_LOADER)
     if isinstance(found, str):
         return replace(data, problem=found)

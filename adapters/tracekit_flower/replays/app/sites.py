@@ -154,9 +154,8 @@ class Sites:
 
     def _rehearse(self, configs: Configs, client: int, *, alone: bool = False, partitioned: bool = False) -> Rehearsal:
         first = self._first
-        return Rehearsal(first.project, first.mirror, configs, client, alone, partitioned, first.arrays).repeat(
-            self._calls
-        )
+        rehearsal = Rehearsal(first.project, first.mirror, configs, client, alone, partitioned, first.arrays)
+        return rehearsal.repeat(self._calls)
 
     def _explained(self, client: int) -> AbstractContextManager[None]:
         return explained(f"The app's client {self._configs.ids[client]!r} failed.", self._first.mirror, STAND_IN_ADVICE)
