@@ -49,7 +49,9 @@ def infer_training(loop: Loop, label_key: str | None, training: TrainingLabels) 
     groups = _training_passes(loop)
     if groups:
         passes = max(groups, key=lambda group: sum(size_in(one.batches) for one in group))
-        _enter_schedule(inferred, passes, len(loop.optimizers))
+        # A turn may train several models, or parts of one, in turn. Its epochs and its steps are of the same one.
+        own = [one for one in passes if main in one.optimizers] or passes
+        _enter_schedule(inferred, own, len(set().union(*(one.optimizers for one in own))) or len(loop.optimizers))
         _enter_data(inferred, _samples_of(passes), "", label_key, training)
     if len(groups) > 1:
         inferred.partial |= {"epochs", "volume", "label_counts"}

@@ -90,6 +90,7 @@ class Pass:
     trained_on: int = 0  # Batches up to the last step that followed one.
     accumulations: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # Steps by batches pending.
     steps: int = 0  # Those at which its batch was the newest.
+    optimizers: set["SeenOptimizer"] = field(default_factory=set)  # Those that took them.
     late_steps: int = 0  # Those of them that came after its end, with no new batch.
 
     def is_whole(self) -> bool:
@@ -100,7 +101,9 @@ class Pass:
             return True
         if self.source.stream:
             return size_in(self.batches) == length(self.source.dataset)
-        return len(self.batches) == length(self.source.sampler)
+        # A step cap may end on fetching the last batch.
+        left_over = self.pending == 1 and self.accumulations.keys() == {1}
+        return len(self.batches) == length(self.source.sampler) and not left_over
 
     def used(self) -> list[Batch]:
         """The batches that the app used. A step cap usually fetches one more than it trains on."""
@@ -144,7 +147,7 @@ class Pass:
             self.first_tensors.clear()
 
 
-@dataclass
+@dataclass(eq=False)
 class SeenOptimizer:
     name: str
     learning_rate: float | None
@@ -268,6 +271,7 @@ class Loop:
         latest = self._latest
         if latest is not None:
             latest.steps += 1
+            latest.optimizers.add(optimizer)
             if latest.ended and not self._pending:
                 latest.late_steps += 1
         while self._pending:
