@@ -33,6 +33,10 @@ class Assignment:
     """
     train: Share
     evaluate: Share
+    steps: int | None = None
+    """How many batches to train on, if that takes the place of the epochs."""
+    batches: int | None = None
+    """The batches in a recorded pass, if the batch size may be only their mean size, as under Opacus."""
 
     def __getattr__(self, field: str) -> Any:
         """A scalar factor's value, as in `assignment.epochs`."""

@@ -57,7 +57,7 @@ class Fleet:
     roster: Roster
     labels: Sequence[str]
     values: Mapping[str, Floats]
-    """Profile fields; `held`, the share of the run for which a row holds; and the flags `suppressed` and `inexact`."""
+    """Profile fields; `held`, the share of the run for which a row holds; and flags on the fields' origins."""
     counts: csr_array
     eval_counts: csr_array
     optimizers: Sequence[str]
@@ -90,7 +90,13 @@ def read_fleet(trace: Trace) -> Fleet:
     entries = {field: [_entries(table, field) for table in tables] for field in ("label_counts", "eval_label_counts")}
     keys = [part[1] for parts in entries.values() for part in parts]
     labels = label_order({name for text in keys for name in compress(text.names, np.bincount(text.codes))})
-    counts, origins = {}, np.concatenate([_origins(table) for table in tables])[order]
+
+    def origins_of(field: str, *kinds: str) -> Ints:
+        return np.concatenate([_origins(table, field, kinds) for table in tables])[order]
+
+    counts, origins = {}, origins_of("label_counts", "suppressed", "noised", "partial")
+    for kind, field in (("partial", "epochs"), ("inferred", "epochs"), ("partial", "volume")):
+        values[f"{kind}_{field}"] = origins_of(field, kind) * 1.0
     for field, volume in (("label_counts", "volume"), ("eval_label_counts", "eval_volume")):
         counts[field] = _matrix(entries[field], labels)[order]
         counted = np.concatenate([table.columns[field].mask for table in tables])[order]
@@ -193,10 +199,9 @@ def _matrix(entries: Sequence[tuple[Ints, Text, Ints]], labels: Sequence[str]) -
     return csr_array((values, columns, offsets_of(lengths)), shape=(len(lengths), len(labels))).sorted_indices()
 
 
-def _origins(table: Table) -> Ints:
-    """For each row's label counts: 0 if they are exact, 1 if suppressed, and more if noised or partial."""
+def _origins(table: Table, field: str, kinds: Sequence[str]) -> Ints:
+    """For each row, which of `kinds` the origin of `field` is, counting from 1. It is 0 for any other."""
     origins, found = table.maps("origins"), np.zeros(len(table), np.int64)
-    about = origins.keys.equals("label_counts")
-    kinds = expect(origins.values, Text).positions_in(["suppressed", "noised", "partial"])
-    found[origins.owners[about]] = kinds[about] + 1
+    about = origins.keys.equals(field)
+    found[origins.owners[about]] = expect(origins.values, Text).positions_in(kinds)[about] + 1
     return found

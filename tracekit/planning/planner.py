@@ -15,6 +15,7 @@ from tracekit.planning import limits, scalars
 from tracekit.planning.app_data import AppFit, AppSamples
 from tracekit.planning.factors import (
     BATCH_SIZE,
+    EPOCHS,
     FACTORS,
     SCALARS,
     Names,
@@ -31,6 +32,7 @@ from tracekit.planning.own_parts import without_schedule
 from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks, trained_in_round_0
 from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import Floats, row_sums
+from tracekit.planning.steps import plan_caps, recorded_batches, with_steps
 from tracekit.planning.timing import Clock, evaluation_work, read_speeds, server_times
 from tracekit.wording import counted
 
@@ -125,7 +127,7 @@ def plan(
     seed = default_seed(trace) if seed is None else int(seed)
 
     picks = read_picks(trace)
-    fleet = recorded = without_schedule(read_fleet(trace), picks["train"])
+    fleet = recorded = without_schedule(with_steps(trace, read_fleet(trace), picks["train"]), picks["train"])
     sources: Ints = np.arange(len(trace.ids))
     if clients is not None:
         copied = (recorded.counts.nnz + recorded.eval_counts.nnz + len(recorded.roster.owner)) * clients / len(sources)
@@ -183,6 +185,11 @@ def plan(
     places = np.argsort(np.argsort(first_rounds[schedule.by_id], kind="stable"))[fleet.roster.owner]
     shares = lay_out(train, places)
     own_batches = BATCH_SIZE.name in factors or BATCH_SIZE.name not in (*available, *fixed, *named)
+    caps = None
+    if EPOCHS.name not in (*fixed, *left):
+        caps = plan_caps(trace, recorded, picks["train"], fleet, sources, on=EPOCHS.name in factors)
+    if caps:
+        notes.append("Clients took a number of steps and not of epochs, so the plan gives them steps too.")
     result = Plan(
         factors=factors,
         seed=seed,
@@ -198,6 +205,8 @@ def plan(
         evaluation_recorded=knows(trace, "eval_volume", "eval_label_counts"),
         schedule=schedule,
         clock=None,
+        caps=caps,
+        batches=recorded_batches(fleet, planned[BATCH_SIZE], sizes),
         insisted=(*fixed, "volume") if scale != 1 else tuple(fixed),
         left=left,
         kept=kept,
@@ -207,7 +216,8 @@ def plan(
     if "timing" not in factors:
         return result
     if timed is not trace:
-        recorded, picks = read_fleet(timed), read_picks(timed)
+        picks = read_picks(timed)
+        recorded = with_steps(timed, read_fleet(timed), picks["train"])
         sources = Text.of(trace.ids).positions_in(timed.ids)[sources]
     speeds = read_speeds(timed, recorded, picks, common)
     # Evaluation that the plan leaves to the app still takes time, which then counts as the server's.

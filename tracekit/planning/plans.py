@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
-from tracekit.format.columns import Column, Ints, Lists, Numbers, Table, Text
+from tracekit.format.columns import Column, Ints, Lists, Maps, Numbers, Table, Text
 from tracekit.format.encoding import complete, offsets_of, shape_of
 from tracekit.format.trace import Trace
 from tracekit.planning import limits
@@ -22,8 +22,9 @@ from tracekit.planning.fleet import Roster, count_columns, matches
 from tracekit.planning.labels import Supply
 from tracekit.planning.mixes import Shares
 from tracekit.planning.optimization import Optimization
-from tracekit.planning.participation import PHASES, STATUSES, Schedule
+from tracekit.planning.participation import OK, PHASES, STATUSES, Schedule
 from tracekit.planning.rounding import Floats, row_sums
+from tracekit.planning.steps import Caps, capped_work
 from tracekit.planning.timing import Clock
 from tracekit.schema import Change, Client, ClientRound, Phase, Round, Run
 
@@ -49,6 +50,10 @@ class Plan:
     evaluation_recorded: bool
     schedule: Schedule
     clock: Clock | None
+    caps: Caps | None
+    """None if no turn has a number of steps in place of its epochs."""
+    batches: Floats
+    """Each row's `Assignment.batches`, or NaN."""
     insisted: tuple[str, ...]
     """Factors that a flag such as `--epochs` or `--scale` sets. They are verified even if they are off."""
     left: tuple[str, ...]
@@ -85,7 +90,15 @@ class Plan:
             | self.optimization.at(row),
             train=self.train.of(row, self.supply.classes),
             evaluate=self.evaluate.of(row, self.supply.classes),
+            steps=_whole(self.steps(round, np.array([client]))[0]) if self.caps else None,
+            batches=_whole(self.batches[row]),
         )
+
+    def steps(self, round: int, clients: Ints) -> Floats:
+        """The cap of each of these clients in that round, or NaN."""
+        if self.caps is None:
+            return np.full(len(clients), np.nan)
+        return self.caps.of(round, clients, self.roster.rows(clients, round))
 
     @overload
     def turns(self, round: int, phase: Literal["train"] = ...) -> list[Turn]: ...
@@ -113,7 +126,16 @@ class Plan:
         picks = self.schedule.picks(round, phase)
         if picks is None:
             return None
-        return (*picks, None) if self.clock is None else (picks[0], *self.clock.turns(round, phase, *picks))
+        if self.clock is None:
+            return (*picks, None)
+        work = self._capped_work(round, picks[0]) if self.caps and phase == "train" else None
+        return (picks[0], *self.clock.turns(round, phase, *picks, work))
+
+    def _capped_work(self, round: int, clients: Ints) -> Floats:
+        rows = self.roster.rows(clients, round)
+        values = {scalar.field: each[rows] for scalar, each in self.values.items()}
+        work: Floats = capped_work(values, row_sums(self.train.counts[rows]), self.steps(round, clients))
+        return work
 
     def simulated_seconds(self, round: int) -> float | None:
         """The slowest client of each phase plus the server's own time, or `None` with no clock or for round 0."""
@@ -148,6 +170,8 @@ class Plan:
         arrays = [self.roster.owner, self.roster.since, *self.values.values(), self.optimization.accumulation]
         for shares in (self.train, self.evaluate):
             arrays += [shares.counts.indptr, shares.counts.indices, shares.counts.data, shares.starts]
+        if self.caps:
+            arrays += [self.caps.usual, self.caps.recorded]
         digest = hashlib.blake2b(json.dumps([self.seed, self.rounds, self.ids, self.label_map]).encode())
         turns = (self.turn_columns(round, phase) or () for round in range(self.rounds + 1) for phase in PHASES)
         for group in chain([arrays], turns):
@@ -168,6 +192,10 @@ class Plan:
         )
 
 
+def _whole(value: float) -> int | None:
+    return None if np.isnan(value) else int(value)
+
+
 def _clients(plan: Plan) -> Table:
     """The table of clients, with their changes, for a dry run."""
     roster = plan.roster
@@ -179,6 +207,10 @@ def _clients(plan: Plan) -> Table:
 
     def profiles(rows: Ints) -> dict[str, Column]:
         columns: dict[str, Column] = {field: Numbers(values[rows]) for field, values in known.items()}
+        if plan.caps:
+            capped = ~np.isnan(plan.caps.usual[rows])
+            codes = np.zeros(capped.sum(), np.int32)
+            columns["origins"] = Maps(offsets_of(capped * 1), Text(codes, ["epochs"]), Text(codes, ["partial"]))
         for prefix, counts in splits.items():
             columns |= count_columns(counts[rows], plan.supply.labels, prefix)
         return columns
@@ -214,6 +246,12 @@ def _rounds(plan: Plan) -> Table:
         "phase": Text(phases.astype(np.int32), PHASES),
         "status": Text(statuses.astype(np.int32), STATUSES),
     }
+    if plan.caps:
+        caps = np.concatenate(
+            [np.zeros(0), *(plan.steps(int(part[0][0]) + 1, part[2]) for part in parts if len(part[0]))]
+        )
+        known = ~np.isnan(caps) & (phases == PHASES.index("train")) & (statuses == OK)
+        entries["steps"] = Numbers(np.nan_to_num(caps).astype(np.int64), known=known)
     columns: dict[str, Column] = {"round": Numbers(np.array(numbers, np.int64))}
     if plan.clock and plan.schedule.imposed:
         entries["simulated_seconds"] = Numbers(seconds.astype(np.float64))

@@ -7,11 +7,12 @@ import numpy as np
 
 from tracekit.format.columns import Ints
 from tracekit.format.trace import Trace
-from tracekit.planning.factors import SCALARS, training_work
+from tracekit.planning.factors import SCALARS
 from tracekit.planning.fleet import Fleet, Roster
 from tracekit.planning.participation import LOST, NEVER, OK, TIMEOUT, Picks
 from tracekit.planning.rounding import Floats, medians, nearest
 from tracekit.planning.scalars import common_value, scalar_values
+from tracekit.planning.steps import RecordedSteps, capped_work
 from tracekit.schema import Phase
 
 
@@ -98,14 +99,16 @@ class Clock:
 def read_speeds(trace: Trace, fleet: Fleet, picks: Mapping[Phase, Picks], volume: float) -> dict[Phase, Speeds]:
     """The speeds of both phases. `volume` stands in for unknown volumes, as it does in the plan."""
     values = {scalar.field: scalar_values(scalar, fleet, common_value(scalar, fleet)) for scalar in SCALARS}
+    rows = {phase: fleet.roster.rows(turns.clients, turns.rounds) for phase, turns in picks.items()}
     work: dict[Phase, Floats] = {
-        "train": training_work(values, _or(volume, fleet.values["volume"])),
-        "evaluate": evaluation_work(fleet, fleet.values["eval_volume"]),
+        "train": capped_work(
+            {field: each[rows["train"]] for field, each in values.items()},
+            _or(volume, fleet.values["volume"])[rows["train"]],
+            RecordedSteps(trace, fleet, picks["train"]).caps(),
+        ),
+        "evaluate": evaluation_work(fleet, fleet.values["eval_volume"])[rows["evaluate"]],
     }
-    return {
-        phase: measure(trace, turns, work[phase][fleet.roster.rows(turns.clients, turns.rounds)])
-        for phase, turns in picks.items()
-    }
+    return {phase: measure(trace, turns, work[phase]) for phase, turns in picks.items()}
 
 
 def evaluation_work(fleet: Fleet, volumes: Floats) -> Floats:

@@ -117,6 +117,9 @@ class BuiltinWorkload:
     def advice(self, factor: str) -> str:
         return "" if factor == "steering" else "The built-in workload should apply every factor, so please report this."
 
+    def decides_epochs(self, *, fewer: bool) -> bool:
+        return False
+
     def _strategy(self, *, evaluates: bool) -> Any:
         with quiet_flower(flower_log_level()):
             return self.strategy.build(
@@ -195,6 +198,7 @@ class BuiltinClient(ClientApp):
             indices=_pool(self.setup, "train", assignment.seed, self.setup.changed_at).indices(assignment.train),
             batch_size=assignment.batch_size,
             epochs=assignment.epochs,
+            steps=assignment.steps,
             seed=derive_seed(assignment.seed, "train", assignment.id, assignment.round),
             learning_rate=self.factory.learning_rate * assignment.values.get("learning_rate", 1),
             momentum=self.factory.momentum,

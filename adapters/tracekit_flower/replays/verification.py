@@ -11,8 +11,9 @@ import numpy as np
 from tracekit.errors import ReplayError
 from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
-from tracekit.planning.factors import BATCH_SIZE, EPOCHS, SCALARS, Scalar, training_work
+from tracekit.planning.factors import BATCH_SIZE, EPOCHS, SCALARS, Scalar
 from tracekit.planning.participation import OK, PHASES
+from tracekit.planning.steps import capped_work
 from tracekit.planning.timing import Clock
 from tracekit.schema import ClientRound, Phase, Profile, Round, Status
 from tracekit.wording import counted, listed
@@ -38,6 +39,10 @@ UNTIMED = (
     "The simulated times are for the planned batch sizes, epochs and volumes, and not every client was seen to do "
     "that much work."
 )
+OWN_EPOCHS = (
+    "The app itself decides how long it trains, as with early stopping, stragglers or a fixed number of steps. The "
+    "replay accepts that."
+)
 
 
 @dataclass
@@ -46,6 +51,8 @@ class _Observed:
 
     client: int
     planned: dict[str, Any]
+    cap: int | None
+    """The steps that take the place of the planned epochs."""
     reported: bool = False
     found: dict[str, Any] = field(default_factory=dict)
     """By factor, with the values that were seen only in part."""
@@ -82,7 +89,8 @@ class Verification:
         counts = {self._labels[name]: count for name, (_, count) in getattr(assignment, phase).items() if count}
         planned = {scalar.name: assignment.values[scalar.field] for scalar in self.plan.values}
         planned |= {"volume": sum(counts.values()), "labels": counts}
-        turn = self._turns.setdefault((assignment.round, phase, assignment.id), _Observed(assignment.index, planned))
+        observed = _Observed(assignment.index, planned, assignment.steps if counts else None)
+        turn = self._turns.setdefault((assignment.round, phase, assignment.id), observed)
         if report is None:
             return None
         if report.id != assignment.id:
@@ -96,7 +104,8 @@ class Verification:
                 turn.found[scalar.name] = getattr(profile, scalar.field)
         problems = self._compare_values(assignment, phase, profile, turn)
         if phase == "train" and report.steps is not None and not problems:
-            problems = self._compare_steps(assignment, report.steps, profile, turn)
+            compare_steps = self._compare_steps if turn.cap is None else self._compare_cap
+            problems = compare_steps(assignment, report.steps, profile, turn)
         return "\n".join(reversed(dict.fromkeys(reversed(problems)))) or None
 
     def _compare_values(self, assignment: Assignment, phase: Phase, profile: Profile, turn: _Observed) -> list[str]:
@@ -105,6 +114,8 @@ class Verification:
             found, origin, wanted = getattr(profile, name), profile.origins.get(name), turn.planned[factor]
             # A partial evaluation may be that of another loader altogether.
             if found is None or not (origin in _EXACT or (trains and origin == "partial")):
+                continue
+            if factor == EPOCHS.name and turn.cap is not None:
                 continue
             if isinstance(found, dict):
                 found = {self._reported.get(label, label): count for label, count in found.items() if count}
@@ -117,12 +128,31 @@ class Verification:
                 continue
             did = "had" if trains else "evaluated on"
             seen = f"client {assignment.id} {did} {_worded(factor, found)}, and the plan has {_worded(factor, wanted)}"
-            if factor in self._required:
+            if factor == EPOCHS.name and self.workload.decides_epochs(fewer=found < wanted):
+                self._accept_epochs(seen)
+            elif factor in self._required:
                 problems.append(self._failed([factor], assignment.round, seen))
                 problems.append(self.workload.advice(factor if trains else "evaluation"))
             else:
                 self.note(factor, f"The factor {factor} is off, and the app goes its own way there: {seen}.")
         return problems
+
+    def _accept_epochs(self, seen: str) -> None:
+        """If the factor is on, it is now unverified, and `explain_unverified` says why."""
+        if EPOCHS.name not in self.plan.factors:
+            self.note(EPOCHS.name, f"{OWN_EPOCHS} For example, {seen}.")
+
+    def _compare_cap(self, assignment: Assignment, steps: int, profile: Profile, turn: _Observed) -> list[str]:
+        """A turn that has a number of steps in place of its epochs is verified by them."""
+        if steps * (profile.accumulation or 1) == turn.cap:
+            turn.exact[EPOCHS.name] = turn.planned[EPOCHS.name]
+            return []
+        seen = f"client {assignment.id} took {counted(steps, 'optimizer step')}, and the plan has {turn.cap:,}"
+        if not self._plain_loop:
+            self._accept_epochs(seen)
+        elif EPOCHS.name in self._required:
+            return [self._failed([EPOCHS.name], assignment.round, seen), self.workload.advice("steps")]
+        return []
 
     def _compare_steps(self, assignment: Assignment, steps: int, profile: Profile, turn: _Observed) -> list[str]:
         """Values that were only declared, and batches that were only loaded, must show in the optimizer's steps."""
@@ -133,6 +163,8 @@ class Verification:
         # An app may drop each epoch's last batch, and the batches that do not fill a last accumulated step.
         fewest = batches if self._plain_loop else epochs * (volume // size // (profile.accumulation or 1))
         declared = any(profile.origins.get(_FIELDS["train"][factor]) == "declared" for factor in _WORK)
+        if assignment.batches and not self._plain_loop:
+            fewest = min(fewest, epochs * assignment.batches)
         if fewest <= steps and (steps <= batches or not declared):
             return []
         turn.exact.clear()
@@ -277,7 +309,8 @@ class Verification:
             scalar.field: scalar.default if scalar in self.plan.unrecorded else turn.exact.get(scalar.name, math.nan)
             for scalar in self.plan.values
         }
-        return float(training_work(values, turn.exact.get("volume", math.nan)))
+        cap = turn.cap if EPOCHS.name in turn.exact else None
+        return float(capped_work(values, turn.exact.get("volume", math.nan), cap))
 
     def _failed(self, factors: Sequence[str], round: int, seen: str) -> str:
         """Strike `factors` off, and say why."""
@@ -300,6 +333,9 @@ def explain_unverified(plan: Plan, workload: Workload, factors: Sequence[str]) -
         log.warning("No client with samples got to train, so these are unverified: %s.", ", ".join(factors))
         return
     for factor in factors:
+        if factor == EPOCHS.name and workload.decides_epochs(fewer=True):
+            log.warning("The factor %s is unverified. %s", factor, OWN_EPOCHS)
+            continue
         advice = UNTIMED if factor == "timing" else workload.advice(factor)
         if any(factor == scalar.name for scalar in plan.units):
             advice = "That takes clients with different values in one round, each of which shows or declares its own."

@@ -45,6 +45,9 @@ class Workload(Protocol):
         "steering" for why the clients' samples cannot be chosen at all, which is empty if they can.
         """
 
+    def decides_epochs(self, *, fewer: bool) -> bool:
+        """Whether it is the workload's own decision if a client trains for `fewer` epochs than planned, or for more."""
+
 
 def add_assignment(message: Message, assignment: Assignment) -> None:
     """Add `assignment` to `message`, leaving alone the content that it may share with other messages."""

@@ -1,5 +1,6 @@
 """An app's DataLoaders: noting where it makes them, finding those it trains and evaluates on, and steering those."""
 
+import math
 import os
 import sys
 import traceback
@@ -17,7 +18,8 @@ from torch.utils.data import DataLoader
 from tracekit.patches import patched
 from tracekit.schema import Phase
 from tracekit_torch.steering.datasets import LoaderData, Rows, narrow
-from tracekit_torch.steering.marks import Mark, Site
+from tracekit_torch.steering.loops import running_loops
+from tracekit_torch.steering.marks import Mark, RunningLoops, Site
 
 _WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 _WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE: a list's or an array's length cannot be patched.
@@ -41,7 +43,7 @@ class Loaders:
     """The live DataLoaders of the code in `folder`. Apps keep them between messages, so this outlives one."""
 
     def __init__(self, folder: Path) -> None:
-        self._prefix = f"{folder}{os.sep}"
+        self.prefix = f"{folder}{os.sep}"
         self.originals: WeakKeyDictionary[DataLoader, _Original] = WeakKeyDictionary()
 
     @contextmanager
@@ -81,8 +83,8 @@ class Loaders:
     def _calling_site(self) -> Site | None:
         for frame, _ in traceback.walk_stack(sys._getframe()):
             code = frame.f_code
-            if code.co_filename.startswith(self._prefix):
-                return Site(code.co_filename.removeprefix(self._prefix), code.co_qualname, frame.f_lasti)
+            if code.co_filename.startswith(self.prefix):
+                return Site(code.co_filename.removeprefix(self.prefix), code.co_qualname, frame.f_lasti)
         return None
 
 
@@ -101,6 +103,7 @@ class LoaderFinder:
         self._loaders, self._phase, self._stop, self._training = loaders, phase, stop, training
         self._made: list[DataLoader] = []
         self._found: dict[Phase, DataLoader] = {}
+        self._loops = RunningLoops()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -117,7 +120,9 @@ class LoaderFinder:
         if self._phase == "train" and not torch.is_grad_enabled():
             return
         self._found[self._phase] = loader
-        if self._phase == "evaluate" and others and getattr(self._data(loader), "mark", ()) == self._training:
+        if self._phase == "train":
+            self._loops = running_loops(self._loaders.prefix)
+        elif others and self._is_training(loader):
             return  # The training accuracy, or fine-tuning, may come before the evaluation.
         # Training data is shuffled and evaluation data is not, unless the app makes no such difference.
         expected = self._phase == "train"
@@ -127,6 +132,12 @@ class LoaderFinder:
         if self._phase == "train" and ordered:
             self._found["evaluate"] = ordered[0]
         self._stop()
+
+    def _is_training(self, loader: DataLoader) -> bool:
+        found = self._data(loader)
+        if isinstance(found, str) or self._training is None:
+            return False
+        return found.mark._replace(loops=self._training.loops) == self._training
 
     def _data(self, loader: DataLoader) -> LoaderData | str:
         originals = self._loaders.originals
@@ -138,7 +149,7 @@ class LoaderFinder:
         dataset = original.dataset
         if not isinstance(original.sampler, _WHOLE):
             dataset = data.Subset(dataset, [int(row) for row in getattr(original.sampler, "indices", original.sampler)])
-        mark = Mark(original.site, original.shuffled, len(original.dataset))
+        mark = Mark(original.site, original.shuffled, len(original.dataset), self._loops)
         return LoaderData(dataset, loader.collate_fn, mark, original.batch_size, loader.drop_last)
 
 
@@ -172,6 +183,7 @@ class Steering:
 
     `samples(role)` is the whole data set of a role, and the client's indices in it.
     With no `batch_size`, the training loader keeps its own.
+    With `batches`, it gets the size beside `batch_size` that makes that many, since Opacus goes by their number.
     `on_pass` is called before each pass over any loader.
     """
 
@@ -183,11 +195,14 @@ class Steering:
         batch_size: int | None,
         samples: Callable[[Phase], tuple[Any, Rows]],
         on_pass: Callable[[], None],
+        batches: int | None = None,
     ) -> None:
+        self._batches = batches
         self._loaders, self._marks, self._phase = loaders, marks, phase
         self._batch_size, self._samples, self._on_pass = batch_size, samples, on_pass
         self._parts: dict[Phase, Any] = {}
         self._trained: list[DataLoader] = []
+        self._unsteered: list[_Original] = []
         self._stands_for: list[tuple[Phase, Any]] = []
         self._lengths: dict[int, int] = {}
         self._kinds: set[type] = set()
@@ -201,6 +216,13 @@ class Steering:
             for loader in list(self._loaders.originals):
                 self._steer(loader)
             yield
+
+    def is_training(self, mark: Mark | None, loader: DataLoader) -> bool:
+        """Whether `loader` gives the client's training samples. If those are not steered, `mark` tells."""
+        if "train" in self._marks:
+            return "train" in self._parts and loader.dataset is self._parts["train"]
+        same_data = (each for each in self._unsteered if each.dataset is loader.dataset)
+        return mark is not None and any((each.site, each.shuffled) == (mark.site, mark.shuffled) for each in same_data)
 
     def _started(self, loader: DataLoader) -> None:
         self._on_pass()
@@ -216,12 +238,16 @@ class Steering:
         role = self._role(original, trains)
         size = self._batch_size or original.batch_size
         if role is None:
+            if not running:
+                self._unsteered.append(original)
             if "train" not in self._marks and trains and (running or original.shuffled):
                 _give_batch_size(loader, size)
             return
         dataset = self._part(role, original)
         if loader.dataset is not dataset:
             _give_samples(loader, dataset, original.shuffled)
+        if role == "train" and self._batches:
+            size = _size_for(self._batches, size, len(dataset), loader.drop_last)
         _give_batch_size(loader, size if role == "train" else original.batch_size)
 
     def _role(self, original: _Original, trains: bool) -> Phase | None:
@@ -281,6 +307,13 @@ class Steering:
             yield
         finally:
             self._lengths.update(pretended)
+
+
+def _size_for(batches: int, mean_size: int, volume: int, drop_last: bool) -> int:
+    """The batch size that cuts `volume` into `batches`, whose rounded mean size is known."""
+    whole = math.floor if drop_last else math.ceil
+    sizes = (mean_size, mean_size + 1, max(mean_size - 1, 1))
+    return next((size for size in sizes if whole(volume / size) == batches), mean_size)
 
 
 def _give_samples(loader: DataLoader, dataset: Any, shuffled: bool) -> None:

@@ -11,9 +11,20 @@ class Site(NamedTuple):
     instruction: int
 
 
+class RunningLoops(NamedTuple):
+    """The app's loops that are running when a pass over a loader begins."""
+
+    counts: tuple[int, ...] = ()
+    """How often they go round, for those that go over a `range` of variables."""
+    may_stop: bool = False
+    """Whether one has a `break` or a `return`."""
+
+
 class Mark(NamedTuple):
     """What a loader is known by: its site, whether it shuffles, and the size of its data set."""
 
     site: Site | None
     shuffled: bool
     size: int
+    loops: RunningLoops = RunningLoops()
+    """Those around its first training pass, which is no part of how it is known."""

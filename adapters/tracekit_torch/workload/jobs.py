@@ -73,6 +73,8 @@ class Job:
     learning_rate: float = 0.001
     momentum: float = 0.9
     proximal_mu: float = 0.0
+    steps: int | None = None
+    """If it is given, training takes that many steps, however many epochs they come to."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or self.epochs < 0:
@@ -90,14 +92,19 @@ def batches(job: Job, augmented: bool) -> Iterator[tuple[Array, Array | None]]:
     """
     random = np.random.default_rng(derive_seed(job.seed, "batches"))
     volume, size = len(job.indices), job.batch_size
-    for _ in range(job.epochs):
+    left = count_steps(job)
+    while left > 0:
         order = random.permutation(volume)
         crops = random.integers((2 * MARGIN + 1, 2 * MARGIN + 1, 2), size=(volume, 3)) if augmented else None
-        for start in range(0, volume, size):
+        starts = range(0, volume, size)[:left]
+        left -= len(starts)
+        for start in starts:
             yield order[start : start + size], None if crops is None else crops[start : start + size]
 
 
 def count_steps(job: Job) -> int:
+    if job.steps is not None and len(job.indices):
+        return job.steps
     return job.epochs * -(-len(job.indices) // job.batch_size)
 
 
@@ -154,7 +161,7 @@ class JobOutcome:
     epochs: int
     """The most times that one sample was used. With no samples, the job's."""
     class_counts: Array
-    """Samples of each class in one epoch: those of its batches or, with no batch, those that the client holds."""
+    """Samples of each class in one epoch: those of its batches. With no batch, or with `steps`, the client's."""
 
     @classmethod
     def of(cls, job: Job, weights: Weights, seconds: float, tally: Tally, held: Array) -> "JobOutcome":
@@ -166,7 +173,11 @@ class JobOutcome:
         epochs, size = int(tally.visits.max()), tally.largest_batch
         if size == len(held):
             size = max(size, job.batch_size)
-        return cls(weights, tally.loss / consumed, tally.steps, seconds, size, epochs, tally.classes // epochs)
+        counts = tally.classes // epochs
+        # The last epoch may be cut short. Then the batches must have had the classes of the samples that were visited.
+        if job.steps is not None and np.array_equal(np.bincount(held, tally.visits, len(counts)), tally.classes):
+            counts = np.bincount(held, minlength=len(counts))
+        return cls(weights, tally.loss / consumed, tally.steps, seconds, size, epochs, counts)
 
 
 class Score(NamedTuple):

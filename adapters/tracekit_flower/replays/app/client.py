@@ -26,6 +26,7 @@ from tracekit_flower.replays import workload
 from tracekit_flower.replays.app.assignment import Indices, run_by
 from tracekit_flower.replays.app.configs import Configs, tell_proximal_mu
 from tracekit_flower.replays.app.data import AppData, DataCache, LoadedData
+from tracekit_flower.replays.app.epochs import EpochsMeans
 from tracekit_flower.replays.app.keys import WEIGHT
 from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, record_options, reseed, unpartitioned
 from tracekit_flower.replays.app.pickling import pickled_by_name
@@ -56,6 +57,7 @@ class AppClientMaker:
     totals: dict[Phase, dict[str, int]]
     proximal_mu: float | None
     """None when the app keeps its own strategy."""
+    epochs: EpochsMeans
     wrap: Callable[[ClientApp], ClientApp] | None = None
     """What a trial puts around the app's own ClientApp."""
     isolated: ClassVar[bool] = True
@@ -147,14 +149,23 @@ class _PlannedCall:
         maker, loaders = self._client.maker, self._client.loaders
         maker.configs.assign(self._assignment, message, context)
         mu = maker.proximal_mu
-        steering = term = None
+        steering = passes = term = None
         with run_by(self), ExitStack() as stack:
             if loaders is not None:
                 from tracekit_torch.steering.loaders import Steering, same_splits
 
                 size = self.values().get("batch_size")
-                steering = Steering(loaders, self._loaded.marks, self._phase, size, self._samples, self._reseed)
+                batches = self._assignment.batches if size and "opacus" in maker.project.imports else None
+                steering = Steering(
+                    loaders, self._loaded.marks, self._phase, size, self._samples, self._reseed, batches
+                )
                 stack.enter_context(steering.active())
+                if self._phase == "train" and (count := maker.epochs.passes_to_steer(self._assignment)):
+                    from tracekit_torch.steering.passes import PassSteering
+
+                    is_training = partial(steering.is_training, maker.epochs.loader)
+                    passes = PassSteering(count, self._assignment.epochs, self._assignment.steps, is_training)
+                    stack.enter_context(passes.active())
                 if self.unsteered:
                     stack.enter_context(same_splits())
                 stack.enter_context(maker.configs.scaled_optimizers(self._assignment))
@@ -174,7 +185,8 @@ class _PlannedCall:
                 "evaluation data is in no loader or array that can be steered, nor the `eval_labels` of `assignment`."
             )
         if reply.has_content():
-            _correct_weight(reply, resized or (steering.resized if steering else {}))
+            recounted = passes.recounted if passes else {}
+            _correct_weight(reply, recounted | (resized or (steering.resized if steering else {})))
         if term and not term.steps and not reply.has_error() and self._has_a_full_batch():
             raise ReplayError(
                 "FedProx's proximal term cannot be applied, because the app trains without a torch optimizer's step. "

@@ -58,6 +58,11 @@ class Source:
             if isinstance(key, ast.Constant) and isinstance(default, ast.Constant)
         }
 
+    @cached_property
+    def breaks(self) -> bool:
+        """Whether any loop has a `break`."""
+        return any(isinstance(node, ast.Break) for node in self._nodes)
+
     def assigns_item(self, key: str) -> bool:
         """Whether there is a statement such as `group[key] = ...`."""
         targets = (target for node in self._nodes if isinstance(node, ast.Assign) for target in node.targets)

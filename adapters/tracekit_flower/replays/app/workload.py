@@ -16,7 +16,7 @@ from tracekit.files import claim_folder
 from tracekit.format.trace import Trace
 from tracekit.planning import Plan
 from tracekit.planning.app_data import AppSamples, keeps_partitions
-from tracekit.planning.factors import LEARNING_RATE
+from tracekit.planning.factors import EPOCHS, LEARNING_RATE
 from tracekit.planning.plans import PHASES
 from tracekit.wording import counted
 from tracekit_flower import engines
@@ -30,6 +30,7 @@ from tracekit_flower.replays.app.advice import advise
 from tracekit_flower.replays.app.client import AppClientMaker
 from tracekit_flower.replays.app.configs import Configs, is_recording_of, make_configs, training_configs
 from tracekit_flower.replays.app.data import AppData, Purpose, check_supply, discover
+from tracekit_flower.replays.app.epochs import CountedPasses, EpochsMeans, OwnRecording, find_epochs_means
 from tracekit_flower.replays.app.leftovers import find_leftovers
 from tracekit_flower.replays.app.loading import AppImport
 from tracekit_flower.replays.app.optimization import OptimizationKeys, accumulation_choice, find_keys, optimizer_choice
@@ -38,6 +39,7 @@ from tracekit_flower.replays.app.rehearsal import run_confined, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.app.source import Source
 from tracekit_flower.replays.app.trial.forecast import Forecaster
+from tracekit_flower.replays.app.trial.passes import count_passes
 from tracekit_flower.replays.app.trial.run import Findings, run_trial
 from tracekit_flower.replays.differences import Differences, Expected, first_rates, recorded_accumulations
 from tracekit_flower.replays.forecasts import Forecast
@@ -63,6 +65,8 @@ class AppWorkload:
                 f'with --run-config or --node-config, as in --run-config "{example}".'
             )
         self._configs = make_configs(project, outline.ids, settings, trace, outline.kept)
+        self._recording = OwnRecording.of(trace, project, self._configs)
+        self._epochs = EpochsMeans()
         self._choice = parse_strategy(settings.strategy) if settings.strategy else None
         self._proximal_mu = self._choice.proximal_mu if self._choice else None
         if self._proximal_mu and not ("torch" in project.libraries or project.reads_proximal_mu):
@@ -159,10 +163,33 @@ class AppWorkload:
 
     def client(self, plan: Plan) -> Callable[[], ClientApp]:
         check_supply(self._data, self._data.configured(self._configs), plan)
+        self._settle_epochs(plan)
         self._note_overruled(plan)
         if LEARNING_RATE in plan.units:
             self._configs = self._with_rate_means(plan)
         return self._client_maker(plan, self._configs, self._mirror)
+
+    def _settle_epochs(self, plan: Plan) -> None:
+        """Find the means by which the app is to come to the plan's epochs, and go by them from now on."""
+
+        def count() -> list[CountedPasses]:
+            maker = self._client_maker(plan, self._configs, self._rehearsal_mirror())
+            return count_passes(plan, replace(maker, data=self._data))
+
+        self._epochs = find_epochs_means(plan, self._configs, self._data, self._source, self._recording, count)
+        if self._recording and self._epochs.kind == "own":
+            overrides = {**self._recording.settings, **self._configs.overrides}
+            self._configs = replace(self._configs, overrides=overrides).keeping(EPOCHS)
+        if (passes := self._epochs.passes) and (plan.caps or (plan.values[EPOCHS] != passes).any()):
+            log.info(
+                "The app trains for %s whatever the replay sets, so its DataLoader delivers the planned epochs in "
+                "those. If a config key holds that number, name it with --epochs-key.",
+                counted(passes, "epoch"),
+            )
+
+    def _rehearsal_mirror(self) -> Mirror:
+        """For clients that may write, and so must not run where the replay will."""
+        return scratch_mirror(self._mirror) if self._mirror is self.rules.mirror else self.rules.mirror
 
     def sandbox(self) -> Sandbox:
         """The process in which to `serve`."""
@@ -186,7 +213,9 @@ class AppWorkload:
         try:
             findings = self._trial(plan, prepare=True)
             advice = partial(advise, configs=self._configs, data=self._data, causes=self._causes(findings))
-            return Forecaster(findings, self._configs, self._data, self._project.folder, advice).forecasts(plan)
+            return Forecaster(
+                findings, self._configs, self._data, self._project.folder, advice, self._epochs
+            ).forecasts(plan)
         finally:
             self.rules.mirror.remove()
 
@@ -216,6 +245,9 @@ class AppWorkload:
         maker = self._client_maker(replace(plan, left=()) if self._data.sets else plan, self._configs, self._mirror)
         return run_trial(self, plan, maker, self._choice, refusal)
 
+    def decides_epochs(self, *, fewer: bool) -> bool:
+        return self._epochs.accepts(fewer=fewer)
+
     def _client_maker(self, plan: Plan, configs: Configs, mirror: Mirror) -> AppClientMaker:
         data = self._data.unsteered() if keeps_partitions(plan.left) else self._data
         return AppClientMaker(
@@ -228,6 +260,7 @@ class AppWorkload:
             model_seed=self._model_seed,
             totals=dict(zip(PHASES, plan.class_totals(), strict=True)),
             proximal_mu=self._proximal_mu,
+            epochs=self._epochs,
         )
 
     def _with_rate_means(self, plan: Plan) -> Configs:
@@ -238,8 +271,7 @@ class AppWorkload:
         means = None
         # Rates that came to differ only in the course of the app's own run did so by its own doing.
         if not (self._may_be_own and turns[0].learning_rate == turns[1].learning_rate == 1):
-            # These clients may write, so they must not run where the replay will.
-            mirror = scratch_mirror(self._mirror) if self._mirror is self.rules.mirror else self.rules.mirror
+            mirror = self._rehearsal_mirror()
             rehearse = partial(find_means, self._client_maker(plan, self._configs, mirror), self._data.training, turns)
             means = run_confined(self._project, self.rules, rehearse)
         if means is None:

@@ -222,13 +222,6 @@ def test_a_loader_of_other_data_is_left_alone(tmp_path):
     assert_exact(*replay_app(tmp_path))
 
 
-def test_a_hard_coded_epoch_count_stops_the_replay_in_its_first_round(tmp_path):
-    build(tmp_path / "app", client=edited(CLIENT, 'context.run_config["local-epochs"]', "2"))
-
-    with pytest.raises(ReplayError, match=r"(?s)epochs did not take effect: in round 1.*local-epochs.*--epochs-key"):
-        replay_app(tmp_path)
-
-
 def test_epochs_under_another_key_are_set_with_the_flag(tmp_path):
     build(tmp_path / "app", client=CLIENT.replace("local-epochs", "fit.passes"), config={**CONFIG, "fit.passes": 1})
 

@@ -30,6 +30,9 @@ from tracekit_flower.replays.settings import Settings
 
 EPOCHS = 'context.run_config["local-epochs"]'
 RATED = fleet(EVERYONE, clients=[{**each, "learning_rate": 0.1 * (1 + n)} for n, each in enumerate(CLIENTS)])
+# A loader that cannot be steered, so that only a key can give the app its epochs.
+WEIGHTED = edited(PLAIN_DATA, "shuffle=True", "sampler=WeightedRandomSampler([1] * len(train_set), len(train_set))")
+EPOCHS_ALONE = fleet(EVERYONE, clients=[{"id": each["id"], "epochs": each["epochs"]} for each in CLIENTS])
 ONE_MESSAGE_EACH = (
     edited(SERVER, "strategy = FedAvg(", "strategy = Personal(")
     + """
@@ -79,12 +82,12 @@ def test_a_dry_run_gives_the_means_of_each_factor_and_leaves_only_its_plan(tmp_p
 
 def test_a_dry_run_and_the_replays_stop_give_the_same_cause(tmp_path, cli):
     client = edited(CLIENT, EPOCHS, 'context.run_config["E"]')
-    app = build(tmp_path / "app", client=client, config={**CONFIG, "E": 2})
-    save(FLEET, tmp_path / "trace.h5")
+    app = build(tmp_path / "app", client=client, data=WEIGHTED, config={**CONFIG, "E": 2})
+    save(EPOCHS_ALONE, tmp_path / "trace.h5")
 
     outcome = cli("replay", tmp_path / "trace.h5", "--app", app, "--dry-run", "-o", tmp_path / "plan.h5")
     with pytest.raises(ReplayError) as stop:
-        replay_app(tmp_path)
+        replay_app(tmp_path, EPOCHS_ALONE)
 
     line = line_with(app / "my_app/client_app.py", '"E"')
     cause = f"takes its local epochs from run config key E ({line}), which the replay does not set. Add --epochs-key E."
@@ -118,11 +121,11 @@ def test_a_dry_run_and_the_replays_stop_give_the_same_cause(tmp_path, cli):
     ],
 )
 def test_advice_says_where_the_app_takes_its_epochs_from_and_what_it_does(tmp_path, start, epochs, cause):
-    app = build(tmp_path / "app", client=start + edited(CLIENT, EPOCHS, epochs))
+    app = build(tmp_path / "app", client=start + edited(CLIENT, EPOCHS, epochs), data=WEIGHTED)
     (app / "train.yaml").write_text("epochs: 2\n")
 
     with pytest.raises(ReplayError, match=cause) as stop:
-        replay_app(tmp_path)
+        replay_app(tmp_path, EPOCHS_ALONE)
 
     assert ("take it from" in str(stop.value)) == ("run_config" not in epochs)
 
@@ -130,10 +133,10 @@ def test_advice_says_where_the_app_takes_its_epochs_from_and_what_it_does(tmp_pa
 @pytest.mark.slow
 def test_a_value_that_a_legacy_server_sends_under_another_name_is_found(tmp_path):
     server = edited(LEGACY_SERVER, '"local_epochs": "9"', '"classes": 3, "E": "3"')
-    build(tmp_path / "app", client=edited(LEGACY_CLIENT, "local_epochs", "E"), server=server)
+    build(tmp_path / "app", client=edited(LEGACY_CLIENT, "local_epochs", "E"), server=server, data=WEIGHTED)
 
-    assert "from message key E (" in forecast(tmp_path)["epochs"].advice
-    assert forecast(tmp_path, epochs_key="E")["epochs"].means == "message key E"
+    assert "from message key E (" in forecast(tmp_path, EPOCHS_ALONE)["epochs"].advice
+    assert forecast(tmp_path, EPOCHS_ALONE, epochs_key="E")["epochs"].means == "message key E"
 
 
 @pytest.mark.slow

@@ -5,14 +5,15 @@ from pathlib import Path
 from types import CodeType
 
 from tracekit.planning import Plan
-from tracekit.planning.factors import BATCH_SIZE, FACTORS, SCALARS, Scalar
+from tracekit.planning.factors import BATCH_SIZE, EPOCHS, FACTORS, SCALARS, Scalar
 from tracekit_flower.replays.app.configs import Configs
 from tracekit_flower.replays.app.data import AppData
+from tracekit_flower.replays.app.epochs import EpochsMeans
 from tracekit_flower.replays.app.trial.causes import named
 from tracekit_flower.replays.app.trial.reads import ALL, ASSIGNMENT
 from tracekit_flower.replays.app.trial.run import Findings
 from tracekit_flower.replays.forecasts import Forecast
-from tracekit_flower.replays.verification import UNTIMED
+from tracekit_flower.replays.verification import OWN_EPOCHS, UNTIMED
 from tracekit_torch.steering.marks import Site
 
 _SCALARS = {scalar.name: scalar for scalar in SCALARS}
@@ -22,8 +23,15 @@ class Forecaster:
     """Words the `findings` of a trial of the app in `folder`. `advice` is that of `Workload`."""
 
     def __init__(
-        self, findings: Findings, configs: Configs, data: AppData, folder: Path, advice: Callable[[str], str]
+        self,
+        findings: Findings,
+        configs: Configs,
+        data: AppData,
+        folder: Path,
+        advice: Callable[[str], str],
+        epochs: EpochsMeans,
     ) -> None:
+        self._epochs = epochs
         self._findings, self._configs, self._data, self._folder, self._advice = findings, configs, data, folder, advice
 
     def forecasts(self, plan: Plan) -> list[Forecast]:
@@ -42,6 +50,8 @@ class Forecaster:
             return Forecast(factor, "cannot be observed", advice=self._findings.failure)
         if verdict.result == "follows":
             return Forecast(factor, "follows", self._means(factor))
+        if factor == EPOCHS.name and verdict.result == "cannot be observed" and self._epochs.accepts(fewer=True):
+            return Forecast(factor, verdict.result, advice=OWN_EPOCHS)
         advice = UNTIMED if factor == "timing" else self._advice(verdict.topic) if verdict.topic else ""
         return Forecast(factor, verdict.result, advice=f"{verdict.seen} {advice}".strip())
 
@@ -63,6 +73,8 @@ class Forecaster:
             return f"the app's own {scalar.plural}, which are as planned"
         if scalar == BATCH_SIZE and (loader := self._loader()):
             return loader
+        if scalar == EPOCHS and self._epochs.passes:
+            return f"the passes over {self._loader()}"
         keys = self._configs.keys[scalar]
         evidence = self._findings.evidence(scalar)
         read = evidence.reads(keys)[-1]

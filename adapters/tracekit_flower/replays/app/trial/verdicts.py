@@ -11,8 +11,9 @@ from tracekit.errors import ReplayError
 from tracekit.format.columns import Ints
 from tracekit.planning import Plan
 from tracekit.planning.assignments import Assignment
-from tracekit.planning.factors import Scalar, training_work
+from tracekit.planning.factors import Scalar
 from tracekit.planning.participation import OK, Picks
+from tracekit.planning.steps import capped_work
 from tracekit.schema import ClientRound, Phase, Profile, Round
 from tracekit_flower.recorder.profiles import read_profile
 from tracekit_flower.recorder.server.messages import Report
@@ -90,7 +91,9 @@ def _round_of(turns: Sequence[Turn], plan: Plan) -> Round:
         return Round(round=1, clients=entries)
     assumed = {scalar.field: scalar.default for scalar in plan.unrecorded}
     assignments = [turn.assignment for turn in turns]
-    work = np.array([training_work({**each.values, **assumed}, each.samples("train")) for each in assignments])
+    work = np.array(
+        [capped_work({**each.values, **assumed}, each.samples("train"), each.steps) for each in assignments]
+    )
     clients = np.array([each.index for each in assignments])
     seconds = plan.clock.turns(1, "train", clients, np.full(len(turns), OK), work)[1].tolist()
     timed = [entry.model_copy(update={"simulated_seconds": time}) for entry, time in zip(entries, seconds, strict=True)]
