@@ -15,7 +15,7 @@ from tracekit.planning.rounding import Floats, medians, places_in_runs
 _TOLERANCE = 1e-4
 
 
-class _Turns(NamedTuple):
+class _TurnValues(NamedTuple):
     """The turns that have a value above 0, by client and then by round."""
 
     clients: Ints
@@ -72,21 +72,21 @@ def _levelled(values: Floats, groups: Ints, level: float) -> Floats:
     return values * np.divide(level, usual, out=np.full(len(usual), np.nan), where=usual > 0)
 
 
-def _turns(roster: Roster, values: Floats, training: Picks) -> _Turns:
+def _turns(roster: Roster, values: Floats, training: Picks) -> _TurnValues:
     had = values[roster.rows(training.clients, training.rounds)]
     kept = np.flatnonzero((training.statuses == OK) & (had > 0))
     kept = kept[np.argsort(roster.rank[training.clients[kept]], kind="stable")]
-    return _Turns(roster.rank[training.clients[kept]], training.rounds[kept], np.log(had[kept]))
+    return _TurnValues(roster.rank[training.clients[kept]], training.rounds[kept], np.log(had[kept]))
 
 
-def _follows_turns(turns: _Turns) -> bool:
+def _follows_turns(turns: _TurnValues) -> bool:
     """Whether every client's n-th value is the same multiple of its first."""
     numbers = places_in_runs(np.bincount(turns.clients))
     decays = turns.logs - turns.logs[np.arange(len(numbers)) - numbers]
     return bool(np.allclose(decays, decays[np.unique(numbers, return_index=True)[1]][numbers], 0, _TOLERANCE))
 
 
-def _parts_beside_rounds(turns: _Turns, clients: int) -> tuple[Floats | None, Ints]:
+def _parts_beside_rounds(turns: _TurnValues, clients: int) -> tuple[Floats | None, Ints]:
     """Each client's part, if every value is its client's part times its round's, and each client's group.
 
     Parts can be compared only within a group: clients that shared a round, directly or through others.

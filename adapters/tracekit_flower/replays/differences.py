@@ -26,7 +26,7 @@ _NOUNS = {"optimizer": "optimizer", "accumulation": "gradient accumulation (batc
 
 
 @dataclass(frozen=True)
-class Choice:
+class Handling:
     """What a workload does about one of the clients' recorded values, such as the optimizer."""
 
     advice: str
@@ -43,7 +43,7 @@ class Expected:
     """As a trace names it."""
     config: Mapping[str, Any]
     """The values of the run config that mean what they did in the recording."""
-    choices: Mapping[str, Choice]
+    handling: Mapping[str, Handling]
     """By field of a profile."""
     strategy_options: str | None = None
     """The strategy as for `--strategy`, if the recording's config has its own in that form too."""
@@ -87,7 +87,7 @@ class Differences:
         return sentences
 
     def _foreseen(self, plan: Plan, name: str) -> list[str]:
-        instead = self.expected.choices[name].instead
+        instead = self.expected.handling[name].instead
         used = [instead.get(value) for value in plan.optimization.column(name)] if instead else []
         return self._of_clients(plan, name, np.arange(len(used)), np.array(used, object))
 
@@ -137,7 +137,7 @@ class Differences:
         then, now = (listed(list(map(str, sorted(set(values)))), 4) for values in zip(*unequal, strict=True))
         return [
             f"The {_NOUNS[name]} differs for {clients:,} of {len(plan.ids):,} clients: {then} in the recording, "
-            f"{now} in the replay. {self.expected.choices[name].advice}"
+            f"{now} in the replay. {self.expected.handling[name].advice}"
         ]
 
 
@@ -151,13 +151,13 @@ def of_built_in(trace: Trace, plan: Plan, described: Mapping[str, Any], *, is_ow
     config = {key: value for key, value in described["config"].items() if is_own and key != "fraction-evaluate"}
     options = config.pop("strategy", None)
     advice = "The built-in workload {}. To replay what was recorded, use --app."
-    choices = {
-        "optimizer": Choice(advice.format("has only SGD"), dict.fromkeys(plan.optimization.names, "SGD")),
-        "accumulation": Choice(
+    handling = {
+        "optimizer": Handling(advice.format("has only SGD"), dict.fromkeys(plan.optimization.names, "SGD")),
+        "accumulation": Handling(
             advice.format("takes a step for each batch"), dict.fromkeys(recorded_accumulations(trace), 1)
         ),
     }
-    return Differences(trace.run.strategy, trace.run.config, Expected(described["strategy"], config, choices, options))
+    return Differences(trace.run.strategy, trace.run.config, Expected(described["strategy"], config, handling, options))
 
 
 def first_rates(trace: Trace) -> dict[str, float]:

@@ -9,8 +9,8 @@ from tracekit.planning.optimization import FIELDS
 from tracekit.wording import squeezed
 from tracekit_flower.config import Config
 from tracekit_flower.replays.app.keys import ACCUMULATION, OPTIMIZER
-from tracekit_flower.replays.app.source import Source
-from tracekit_flower.replays.differences import Choice, same_value
+from tracekit_flower.replays.app.source import SourceCode
+from tracekit_flower.replays.differences import Handling, same_value
 
 _CLASSES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
 _STANDARD = {squeezed(name): name for name in _CLASSES.split()}
@@ -80,7 +80,7 @@ def _shows_as(own: int | None, assignment: Assignment) -> bool:
 
 
 def find_keys(
-    config: Config, overrides: Config, source: Source, recorded: Sequence[str], made: Collection[str]
+    config: Config, overrides: Config, source: SourceCode, recorded: Sequence[str], made: Collection[str]
 ) -> OptimizationKeys:
     """The keys of an app with this config, for the `recorded` optimizers. It `made` these in a rehearsal."""
     plain = OptimizationKeys()
@@ -102,46 +102,51 @@ def find_keys(
     return OptimizationKeys(user_keys, node_defaults, spellings)
 
 
-def _can_make(source: Source, name: str, own: str) -> bool:
+def _can_make(source: SourceCode, name: str, own: str) -> bool:
     """Whether an app can make an optimizer that it has no string for: in an `else`, or by looking its class up."""
     looks_up = not any(same_value(text, own) for text in source.strings) or "getattr" in source.words
     return squeezed(name) in _STANDARD and (squeezed(name) in source.words or looks_up)
 
 
-def _in_the_style(literals: Sequence[str], source: Source, own: str) -> str:
+def _in_the_style(literals: Sequence[str], source: SourceCode, own: str) -> str:
     """The source's string for an optimizer, if it has one way to spell that and the app's `own` alike."""
     rivals = [text for text in source.strings if same_value(text, own)]
     return literals[0] if len(literals) == 1 and len(rivals) == 1 else ""
 
 
-def optimizer_choice(
-    keys: OptimizationKeys, config: Config, source: Source, recorded: Iterable[str], made: Sequence[str], is_own: bool
-) -> Choice:
+def optimizer_handling(
+    keys: OptimizationKeys,
+    config: Config,
+    source: SourceCode,
+    recorded: Iterable[str],
+    made: Sequence[str],
+    is_own: bool,
+) -> Handling:
     """What the app will do about the `recorded` optimizers. If the trace `is_own`, its code may choose by site."""
     config = keys.node_defaults | config
     own = [str(config[key]) for key in keys.keys_in(config, "optimizer")]
     used = made[-1] if made else next(map(_optimizer_in, own), None)
     others = [name for name in recorded if used and not any(same_value(name, each) for each in (used, *made))]
     if key := keys.user_keys.get("optimizer"):
-        return Choice(_overruled(key), dict.fromkeys(others, used))
+        return Handling(_overruled(key), dict.fromkeys(others, used))
     if own:
         others = [name for name in others if keys.spelled(name, own[0]) == own[0]]
     if is_own:
         others = [name for name in others if squeezed(name) not in source.words]
     advice = 'An app follows it if it makes the optimizer that a key of its config names, as in `optimizer = "sgd"`.'
-    return Choice(advice, dict.fromkeys(others, used))
+    return Handling(advice, dict.fromkeys(others, used))
 
 
-def accumulation_choice(
-    keys: OptimizationKeys, config: Config, source: Source, recorded: Sequence[int], is_own: bool
-) -> Choice:
+def accumulation_handling(
+    keys: OptimizationKeys, config: Config, source: SourceCode, recorded: Sequence[int], is_own: bool
+) -> Handling:
     """What the app will do about the `recorded` accumulations. If the trace `is_own`, they may be in its code."""
     if key := keys.user_keys.get("accumulation"):
-        return Choice(_overruled(key), dict.fromkeys(recorded, ACCUMULATION.value(config)))
+        return Handling(_overruled(key), dict.fromkeys(recorded, ACCUMULATION.value(config)))
     advice = "An app follows it if it reads a key of its config such as accumulation-steps."
     if is_own or max(recorded, default=1) == 1 or any("accum" in word for word in source.words):
-        return Choice(advice)
-    return Choice(advice, dict.fromkeys(recorded, 1))
+        return Handling(advice)
+    return Handling(advice, dict.fromkeys(recorded, 1))
 
 
 def _overruled(key: str) -> str:

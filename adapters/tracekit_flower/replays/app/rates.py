@@ -23,7 +23,7 @@ from tracekit_flower.replays.app.configs import Configs, RateMeans, Scaling, tra
 from tracekit_flower.replays.app.loading import DATA_SEED, AppImport
 from tracekit_flower.replays.app.rehearsal import FunctionApp, SavedCall, Stopped, has_model, no_appending
 from tracekit_flower.replays.app.server import run_server
-from tracekit_flower.replays.app.source import Source
+from tracekit_flower.replays.app.source import SourceCode
 from tracekit_flower.replays.grids import Participation
 from tracekit_flower.replays.sampling import planned_sampling
 
@@ -52,7 +52,7 @@ def find_means(maker: AppClientMaker, call: SavedCall, turns: Sequence[Assignmen
         if not LEARNING_RATE.agrees(own[0], own[1], 0):
             return None
         scalings: list[Scaling | None] = [None, "when made", "in steps"] if rehearsal.client.loaders else []
-        if scalings and Source(maker.project.folder).assigns_item("lr"):  # It may do so after the first step.
+        if scalings and SourceCode(maker.project.folder).assigns_item("lr"):  # It may do so after the first step.
             scalings.remove("when made")
         for scaling in scalings:
             tried = replace(means, scaling=scaling)

@@ -15,13 +15,13 @@ _LONGEST_NAME = 40
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceCode:
     """The Python files in `folder`. They are read when they are first needed."""
 
     folder: Path
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Source, (self.folder,)
+        return SourceCode, (self.folder,)
 
     @cached_property
     def _nodes(self) -> list[ast.AST]:

@@ -33,11 +33,16 @@ from tracekit_flower.replays.app.data import AppData, Purpose, check_supply, dis
 from tracekit_flower.replays.app.epochs import CountedPasses, EpochsMeans, OwnRecording, find_epochs_means
 from tracekit_flower.replays.app.leftovers import find_leftovers
 from tracekit_flower.replays.app.loading import AppImport
-from tracekit_flower.replays.app.optimization import OptimizationKeys, accumulation_choice, find_keys, optimizer_choice
+from tracekit_flower.replays.app.optimization import (
+    OptimizationKeys,
+    accumulation_handling,
+    find_keys,
+    optimizer_handling,
+)
 from tracekit_flower.replays.app.rates import extreme_turns, find_means
 from tracekit_flower.replays.app.rehearsal import run_confined, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
-from tracekit_flower.replays.app.source import Source
+from tracekit_flower.replays.app.source import SourceCode
 from tracekit_flower.replays.app.trial.forecast import Forecaster
 from tracekit_flower.replays.app.trial.passes import count_passes
 from tracekit_flower.replays.app.trial.run import Findings, run_trial
@@ -79,7 +84,7 @@ class AppWorkload:
         # Under `run_simulation`, Flower knows neither the app's name nor its config.
         nameless = trace.run.source in ("deployment", "simulation") and not trace.run.config
         self._may_be_own = nameless or is_recording_of(project, trace.run)
-        self._source, self._optimizers = Source(project.folder), outline.optimization.names
+        self._source, self._optimizers = SourceCode(project.folder), outline.optimization.names
         self._purpose = Purpose(list(trace.ids), outline.left, timed=outline.clock is not None)
         self._allowed = [Path(path).expanduser().resolve() for path in settings.allowed_paths()]
         self.rounds = self._configs.round_keys.value(self._configs.run_config())
@@ -133,13 +138,13 @@ class AppWorkload:
         config = self._client_config()
         compared = {key: value for key, value in configs.common().items() if key not in configs.optimization_keys()}
         source, may_be_own, accumulations = self._source, self._may_be_own, recorded_accumulations(trace)
-        choices = {
-            "optimizer": optimizer_choice(keys, config, source, self._optimizers, seen.optimizers, may_be_own),
-            "accumulation": accumulation_choice(keys, config, source, accumulations, may_be_own),
+        handling = {
+            "optimizer": optimizer_handling(keys, config, source, self._optimizers, seen.optimizers, may_be_own),
+            "accumulation": accumulation_handling(keys, config, source, accumulations, may_be_own),
         }
         strategy = swapped_name(seen.strategy, self._choice) if self._choice else seen.strategy
         rate_key = next((key for key in configs.keys[LEARNING_RATE].chosen if key in compared), None)
-        expected = Expected(strategy, compared if may_be_own else {}, choices, rate_key=rate_key)
+        expected = Expected(strategy, compared if may_be_own else {}, handling, rate_key=rate_key)
         return Differences(trace.run.strategy, trace.run.config, expected, first_rates(trace) if may_be_own else {})
 
     def classes(self) -> tuple[Mapping[str, int], Mapping[str, int]] | None:

@@ -24,7 +24,7 @@ from tests.flower.replays.app.building import (
 from tracekit import Trace, load
 from tracekit_flower import record
 from tracekit_flower.replays.app.optimization import find_keys
-from tracekit_flower.replays.app.source import Source
+from tracekit_flower.replays.app.source import SourceCode
 
 OWN = [("Adam", 2), ("SGD", 1), ("RMSprop", 4)]
 SITES = [client | {"optimizer": name, "accumulation": n} for client, (name, n) in zip(CLIENTS, OWN, strict=True)]
@@ -158,7 +158,7 @@ def test_a_legacy_server_may_send_the_optimizer(tmp_path, caplog):
 def test_an_optimizer_is_spelled_as_the_app_spells_it(tmp_path, own, code, name, spelled):
     (tmp_path / "task.py").write_text(code)
 
-    assert find_keys({"optimizer": own}, {}, Source(tmp_path), [name], []).spelled(name, own) == spelled
+    assert find_keys({"optimizer": own}, {}, SourceCode(tmp_path), [name], []).spelled(name, own) == spelled
 
 
 @pytest.mark.parametrize("legacy", [False, True])
