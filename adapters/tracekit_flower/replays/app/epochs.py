@@ -15,7 +15,7 @@ from tracekit_flower.project import Project
 from tracekit_flower.replays.app.configs import Configs, is_recording_of, training_configs
 from tracekit_flower.replays.app.data import AppData
 from tracekit_flower.replays.app.keys import keys_of
-from tracekit_flower.replays.app.source import Source
+from tracekit_flower.replays.app.source import SourceCode
 from tracekit_torch.steering.marks import Mark, RunningLoops
 
 # With one of these, or a `break`, an app's code has a way to train for less than it is told.
@@ -89,7 +89,7 @@ def find_epochs_means(
     plan: Plan,
     configs: Configs,
     data: AppData,
-    source: Source,
+    source: SourceCode,
     recording: OwnRecording | None,
     count_passes: Callable[[], list[CountedPasses]],
 ) -> EpochsMeans:
