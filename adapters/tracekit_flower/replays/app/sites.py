@@ -113,14 +113,28 @@ class Sites:
         """The partitions beside the whole, or None if the app fails as one of them."""
         configs = replace(self._configs, split=split)
         comparison = Comparison(self._whole, self._reader, split.count)
+        rehearsal = None
         for client in clients_to_compare(split.partitions):
-            rehearsal = self._try(configs, client)
+            rehearsal = self._continued(rehearsal, client) or self._try(configs, client)
             if rehearsal is None:
                 return None
             with self._explained(client):
                 comparison.add(client, split.partitions[client], rehearsal)
             self._partitions[_place(configs, client)] = rehearsal.labelled(self._reader)
         return comparison
+
+    def _continued(self, rehearsal: Rehearsal | None, client: int) -> Rehearsal | None:
+        """`rehearsal` as another client, which spares Flower Datasets a reload. None if the app keeps its data sets."""
+        if rehearsal is None or not rehearsal.loaded() or "flwr_datasets" not in rehearsal.project.libraries:
+            return None
+        if self._configs.additions(client):
+            return None
+        before = rehearsal.loaded()
+        with suppress(Exception, SystemExit):
+            now = rehearsal.turn_to(client).repeat(self._calls).loaded()
+            if all(now[phase].dataset is not before[phase].dataset for phase in before):
+                return rehearsal
+        return None
 
     def _on_slices(self, split: Split, comparison: Comparison) -> str:
         compared = len(clients_to_compare(split.partitions))

@@ -10,7 +10,7 @@ import numpy as np
 from tracekit.schema import Phase
 from tracekit_flower.replays.app.loading import DATA_SEED, reseed
 from tracekit_flower.replays.app.rehearsal import Rehearsal, SampleSets
-from tracekit_flower.replays.app.samples import LabelReader
+from tracekit_flower.replays.app.samples import LabelReader, SampleSet
 
 if TYPE_CHECKING:
     from tracekit_torch.steering.membership import Overlap, Samples, WholeData
@@ -71,8 +71,13 @@ class Comparison:
     def _compare_samples(self, rehearsal: Rehearsal, whole: Rehearsal) -> None:
         if not whole.loaded():
             return
-        from tracekit_torch.steering.membership import WholeData
+        from tracekit_torch.steering.membership import Overlap, WholeData
 
+        own_sets, whole_sets = rehearsal.labelled(self._reader), whole.labelled(self._reader)
+        if all(_is_same(own_sets.get(phase), samples) for phase, samples in whole_sets.items()):
+            for phase, samples in own_sets.items():
+                self._overlaps[phase].append(Overlap(samples.size, 0, changed=False))
+            return
         parts, wholes = self._samples(rehearsal), self._samples(whole)
         with rehearsal.entered():
             if whole is not self._whole or self._whole_data is None:
@@ -87,6 +92,10 @@ class Comparison:
 
         sets = rehearsal.labelled(self._reader)
         return {phase: Samples(data.dataset, sets[phase].each_label()) for phase, data in rehearsal.loaded().items()}
+
+
+def _is_same(own: SampleSet | None, whole: SampleSet) -> bool:
+    return own is not None and own.digest == whole.digest and whole.same_labels(own) and whole.labels is not None
 
 
 def _label_counts(sets: SampleSets) -> Counter[str]:
