@@ -6,9 +6,18 @@ default only if early studies lack it.
 
 import math
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from tracekit.errors import TracekitError
 from tracekit.units import Unit, points, squared_points
@@ -127,6 +136,11 @@ class StudyResults(BaseModel):
     conclusions: list[str]
     vary: VariedSetting | None
     failed: dict[str, FailedArm] = {}
+
+    @model_serializer(mode="wrap")
+    def _without_empty_failed(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A resumed study compares the file's bytes with those of an earlier one, which may lack the key."""
+        return {key: value for key, value in dump(self).items() if key != "failed" or value}
 
     @model_validator(mode="after")
     def _matrix_fits_the_arms(self) -> Self:

@@ -17,7 +17,7 @@ _DEEPEST = 4
 _NOISE = 1.5  # Two draws of one sample are at most this many times as far apart as is usual, on average.
 
 
-class Samples(NamedTuple):
+class LabelledDataset(NamedTuple):
     """A data set, and the label of each of its samples."""
 
     dataset: Any
@@ -35,11 +35,11 @@ class Overlap(NamedTuple):
 class WholeData:
     """All the samples of an app. `reseed` is called before each is read, so that augmentation repeats itself."""
 
-    def __init__(self, parts: Mapping[Phase, Samples], reseed: Callable[[], None]) -> None:
+    def __init__(self, parts: Mapping[Phase, LabelledDataset], reseed: Callable[[], None]) -> None:
         self._parts, self._reseed = parts, reseed
         self._stored = {phase: identities(part.dataset) for phase, part in parts.items()}
 
-    def overlap(self, phase: Phase, part: Samples) -> Overlap:
+    def overlap(self, phase: Phase, part: LabelledDataset) -> Overlap:
         """Look for the samples of `part`: by how they are stored if that tells, since reading all is slow."""
         stored = identities(part.dataset)
         by_storage = _overlap(stored, part.labels, self._labels_by_storage)
@@ -75,7 +75,7 @@ class WholeData:
                 labels.setdefault(key, set()).add(label)
         return labels
 
-    def _looks_different(self, phase: Phase, part: Samples, stored: Sequence[Hashable]) -> bool:
+    def _looks_different(self, phase: Phase, part: LabelledDataset, stored: Sequence[Hashable]) -> bool:
         """Whether samples that are stored alike come out otherwise than a replay would deliver them from the whole."""
         rows: dict[Hashable, int] = {key: row for row, key in enumerate(self._stored[phase])}
         shared = [row for row, key in enumerate(stored) if key in rows]

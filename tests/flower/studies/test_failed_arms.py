@@ -31,7 +31,7 @@ def test_a_failed_arm_is_named_and_left_out_and_a_rerun_makes_only_that(app, tmp
     states = []
     found = study(trace, tmp_path / "s", report=False, on_progress=states.append, **options)
 
-    assert (states[-1].runs, found["failed"], "blind" in found["arms"]) == (1, {}, True)
+    assert (states[-1].runs, "failed" in found, "blind" in found["arms"]) == (1, False, True)
 
 
 def test_when_the_first_setting_fails_the_others_are_compared(app, tmp_path):  # noqa: F811

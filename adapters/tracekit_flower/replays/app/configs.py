@@ -39,7 +39,7 @@ class RateMeans:
 
 
 @dataclass(frozen=True)
-class Split:
+class Partitioning:
     """What an app's clients are told about their partitions."""
 
     count: int
@@ -62,7 +62,7 @@ class Configs:
     nodes: NodeConfigs
     ids: Sequence[str]
     partitions: Sequence[int]
-    split: Split
+    split: Partitioning
     keys: Mapping[Scalar, Keys]
     """Where the app has each scalar factor."""
     round_keys: Keys
@@ -176,7 +176,7 @@ def make_configs(
         nodes=nodes,
         ids=list(ids),
         partitions=partition_ids(ids),
-        split=Split(len(ids), partition_ids(ids)),
+        split=Partitioning(len(ids), partition_ids(ids)),
         keys={each: replace(_scalar_keys(each, project, config, trace), named=named.get(each)) for each in SCALARS},
         round_keys=_round_keys(project, config, trace),
         fleet_keys=PARTITIONS.settled(config, _proven(trace, [len(trace.ids)])),

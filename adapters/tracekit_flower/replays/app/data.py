@@ -21,7 +21,7 @@ from tracekit_flower.engines.memory import peak_memory, workers_share
 from tracekit_flower.project import Project
 from tracekit_flower.replays.app.array_search import find_arrays
 from tracekit_flower.replays.app.arrays import Arrays
-from tracekit_flower.replays.app.configs import Configs, Split
+from tracekit_flower.replays.app.configs import Configs, Partitioning
 from tracekit_flower.replays.app.loading import record_options
 from tracekit_flower.replays.app.observation import Observation, observing
 from tracekit_flower.replays.app.rehearsal import (
@@ -60,7 +60,7 @@ class AppData:
     """Those in which the app shows its data."""
     training: SavedCall | None = None
     """The server's first request to train."""
-    split: Split | None = None
+    split: Partitioning | None = None
     """What the clients are to be told about their partitions, if the app was rehearsed."""
     finding: str = ""
     """A sentence on those partitions."""

@@ -7,7 +7,7 @@ from functools import partial
 
 from tracekit.errors import ReplayError
 from tracekit.wording import counted
-from tracekit_flower.replays.app.configs import Configs, Split
+from tracekit_flower.replays.app.configs import Configs, Partitioning
 from tracekit_flower.replays.app.loading import explained
 from tracekit_flower.replays.app.rehearsal import STAND_IN_ADVICE, Rehearsal, SampleSets, SavedCall
 from tracekit_flower.replays.app.samples import LabelReader
@@ -24,7 +24,7 @@ class Sites:
         self._last_whole = self._configs.data_key(0), first
         self._partitions: dict[tuple[int, str], SampleSets] = {}
 
-    def split(self, recorded: Sequence[str]) -> tuple[Split, str]:
+    def split(self, recorded: Sequence[str]) -> tuple[Partitioning, str]:
         """How the clients are to load their data, and a sentence that says why. `recorded` has the trace's ids."""
         given = self._configs.split
         with self._explained(0):
@@ -37,7 +37,7 @@ class Sites:
         own = self._own_split(given if comparison else None, recorded)
         if own is None:
             why = f"Every client runs as partition 0 of {given.fewest}, since the app cannot split its data"
-            return Split(given.fewest, [0] * len(given.partitions), given.fewest), f"{why} {given.count:,} ways."
+            return Partitioning(given.fewest, [0] * len(given.partitions), given.fewest), f"{why} {given.count:,} ways."
         said = "Its partitions are not slices of one data set, so each client draws from its own."
         if given.fewest > 1:
             said = f"It insists on {given.fewest:,} partitions, so each client draws from its own."
@@ -81,7 +81,7 @@ class Sites:
                     found.append(self._rehearse(configs, client, partitioned=True).labelled(self._reader))
         return found
 
-    def _own_split(self, working: Split | None, recorded: Sequence[str]) -> Split | None:
+    def _own_split(self, working: Partitioning | None, recorded: Sequence[str]) -> Partitioning | None:
         """For an app whose partitions are no slices, or that does not work with as many as the fleet has clients."""
         into = partial(self._split_into, recorded=recorded)
         if list(recorded) != list(self._configs.ids) and len(recorded) > 1:
@@ -97,19 +97,19 @@ class Sites:
                 return None
         return into(count) if count > 1 else None
 
-    def _are_separate(self, split: Split) -> bool:
+    def _are_separate(self, split: Partitioning) -> bool:
         comparison = self._compare(split)
         return comparison is not None and not comparison.are_slices()
 
     def _works(self, partition: int) -> bool:
         """Whether the app loads data as the last of just enough partitions."""
-        split = Split(partition + 1, [partition] * len(self._configs.ids))
+        split = Partitioning(partition + 1, [partition] * len(self._configs.ids))
         return self._try(replace(self._configs, split=split), 0) is not None
 
-    def _split_into(self, count: int, recorded: Sequence[str]) -> Split:
+    def _split_into(self, count: int, recorded: Sequence[str]) -> Partitioning:
         return replace(split_into(count, self._configs, recorded), fewest=self._configs.split.fewest)
 
-    def _compare(self, split: Split) -> Comparison | None:
+    def _compare(self, split: Partitioning) -> Comparison | None:
         """The partitions beside the whole, or None if the app fails as one of them."""
         configs = replace(self._configs, split=split)
         comparison = Comparison(self._whole, self._reader, split.count)
@@ -136,7 +136,7 @@ class Sites:
                 return rehearsal
         return None
 
-    def _on_slices(self, split: Split, comparison: Comparison) -> str:
+    def _on_slices(self, split: Partitioning, comparison: Comparison) -> str:
         compared = len(clients_to_compare(split.partitions))
         said = "Its partitions are slices of that"
         if not self._first.loaded():

@@ -13,7 +13,7 @@ from tracekit_flower.replays.app.rehearsal import Rehearsal, SampleSets
 from tracekit_flower.replays.app.samples import LabelReader, SampleSet
 
 if TYPE_CHECKING:
-    from tracekit_torch.steering.membership import Overlap, Samples, WholeData
+    from tracekit_torch.steering.membership import LabelledDataset, Overlap, WholeData
 
 MOST_COMPARED = 16
 _BY_CHANCE = 1e-6
@@ -74,7 +74,8 @@ class Comparison:
         from tracekit_torch.steering.membership import Overlap, WholeData
 
         own_sets, whole_sets = rehearsal.labelled(self._reader), whole.labelled(self._reader)
-        if all(_is_same(own_sets.get(phase), samples) for phase, samples in whole_sets.items()):
+        is_same = all(_is_same(own_sets.get(phase), samples) for phase, samples in whole_sets.items())
+        if is_same and "flwr_datasets" in whole.project.libraries:  # It hands every partition the whole split.
             for phase, samples in own_sets.items():
                 self._overlaps[phase].append(Overlap(samples.size, 0, changed=False))
             return
@@ -87,11 +88,13 @@ class Comparison:
                 self._overlaps[phase].append(overlap)
                 self._foreign |= overlap.changed
 
-    def _samples(self, rehearsal: Rehearsal) -> "Mapping[Phase, Samples]":
-        from tracekit_torch.steering.membership import Samples
+    def _samples(self, rehearsal: Rehearsal) -> "Mapping[Phase, LabelledDataset]":
+        from tracekit_torch.steering.membership import LabelledDataset
 
         sets = rehearsal.labelled(self._reader)
-        return {phase: Samples(data.dataset, sets[phase].each_label()) for phase, data in rehearsal.loaded().items()}
+        return {
+            phase: LabelledDataset(data.dataset, sets[phase].each_label()) for phase, data in rehearsal.loaded().items()
+        }
 
 
 def _is_same(own: SampleSet | None, whole: SampleSet) -> bool:

@@ -9,17 +9,17 @@ from types import FrameType
 
 from tracekit_flower.config import flatten, partition_ids, read_toml
 from tracekit_flower.project import Project
-from tracekit_flower.replays.app.configs import Configs, Split
+from tracekit_flower.replays.app.configs import Configs, Partitioning
 
 _MOST_TRIED, _LARGEST = 8, 100_000
 
 
-def split_into(count: int, configs: Configs, recorded: Sequence[str]) -> Split:
+def split_into(count: int, configs: Configs, recorded: Sequence[str]) -> Partitioning:
     """The fleet on `count` partitions. If the `recorded` clients are as many, a drawn one has that of its original."""
     if count == len(recorded) and list(recorded) != list(configs.ids):
         own = dict(zip(recorded, partition_ids(recorded), strict=True))
-        return Split(count, [own[name if name in own else re.sub(r"#+\d+$", "", name)] for name in configs.ids])
-    return Split(count, [partition % count for partition in configs.partitions])
+        return Partitioning(count, [own[name if name in own else re.sub(r"#+\d+$", "", name)] for name in configs.ids])
+    return Partitioning(count, [partition % count for partition in configs.partitions])
 
 
 def wanted_counts(project: Project, configs: Configs, recorded: int, error: BaseException, code: Path) -> list[int]:

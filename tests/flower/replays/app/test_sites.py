@@ -131,6 +131,30 @@ def test_slices_of_which_the_app_holds_out_a_third_part_are_still_slices(tmp_pat
 
 
 @slow
+def test_a_flip_on_top_of_flower_datasets_is_seen(tmp_path, said):
+    data = """
+from datasets import Dataset
+from flwr_datasets.partitioner import IidPartitioner
+
+def load_data(context):
+    partitioner, (x, y) = IidPartitioner(context.node_config["num-partitions"]), read("data/points.npz")
+    partitioner.dataset = Dataset.from_dict({"x": x.numpy(), "label": y.numpy()})
+    part = partitioner.load_partition(context.node_config["partition-id"])
+    if context.node_config["partition-id"] == 1:
+        part = part.map(lambda row: {"label": (row["label"] + 1) % 3})
+    parts = part.train_test_split(0.2, seed=1).with_format("torch")
+    return DataLoader(parts["train"], 99, True), DataLoader(parts["test"], 99)
+"""
+    build(tmp_path / "app", data=data)
+
+    _, files = replay_app(tmp_path, rounds=1)
+
+    true = points()[1]
+    shifts = [set((np.array(e["labels"]) - true[e["passes"][-1]]) % 3) for e in logged(files, "train")]
+    assert (shifts, OWN in said.text) == ([{0}, {1}, {0}], True)
+
+
+@slow
 def test_a_large_fleet_of_slices_takes_few_rehearsals(tmp_path, said):
     calls = tmp_path / "calls"
     count = f"    with open({str(calls)!r}, 'ab') as file:\n        file.write(b'.')\n    part ="
