@@ -60,8 +60,6 @@ class Forecaster:
             return self._findings.picks
         if factor == "timing":
             return "the simulated clock"
-        if factor == "learning-rate" and self._configs.rate_means.scaling:
-            return "the app's PyTorch optimizers, whose rates are multiplied"
         if factor in _SCALARS:
             return self._scalar_means(_SCALARS[factor])
         if not self._data.sets:
