@@ -174,7 +174,8 @@ def _import(find_and_load: Callable[..., ModuleType], name: str, *args: Any) -> 
         rewind.callback(random.setstate, random.getstate())
         rewind.callback(np.random.set_state, np.random.get_state())
         torch: Any = sys.modules.get("torch")
-        if hasattr(torch, "get_rng_state"):  # It has none yet while it is being imported itself.
+        # While torch is being imported itself, as by Keras, asking for its state would crash the process.
+        if torch and not getattr(torch.__spec__, "_initializing", False):
             rewind.callback(torch.set_rng_state, torch.get_rng_state())
         module = find_and_load(name, *args)
     for function, replacement in _TRACKERS.get(name, {}).items():
