@@ -48,18 +48,29 @@ class Forecaster:
             return Forecast(factor, "does not follow", advice=self._advice(factor))
         if verdict is None:
             return Forecast(factor, "cannot be observed", advice=self._findings.failure)
+        if verdict.result == "follows" and factor in (EPOCHS.name, "timing") and self._stops_early(plan):
+            verdict = verdict._replace(result="cannot be observed")
         if verdict.result == "follows":
-            return Forecast(factor, "follows", self._means(factor))
+            return Forecast(factor, "follows", self._means(factor, plan))
         if factor == EPOCHS.name and verdict.result == "cannot be observed" and self._epochs.accepts(fewer=True):
             return Forecast(factor, verdict.result, advice=OWN_EPOCHS)
         advice = UNTIMED if factor == "timing" else self._advice(verdict.topic) if verdict.topic else ""
         return Forecast(factor, verdict.result, advice=f"{verdict.seen} {advice}".strip())
 
-    def _means(self, factor: str) -> str:
+    def _stops_early(self, plan: Plan) -> bool:
+        """Whether the app ends its own training when it sees fit. A short turn may then be as planned by chance."""
+        mark = self._data.marks.get("train")
+        return self._epochs.kind in ("own", "derived") and not plan.caps and bool(mark and mark.loops.may_stop)
+
+    def _means(self, factor: str, plan: Plan) -> str:
         if factor == "participation":
             return self._findings.picks
         if factor == "timing":
             return "the simulated clock"
+        if factor == EPOCHS.name and plan.caps and EPOCHS in self._configs.kept:
+            return "the app's own number of steps, which is the recorded one"
+        if factor == EPOCHS.name and plan.caps and self._epochs.kind in ("key", "passes") and self._loader():
+            return f"{self._loader()}, which delivers the planned steps"
         if factor in _SCALARS:
             return self._scalar_means(_SCALARS[factor])
         if not self._data.sets:

@@ -218,7 +218,7 @@ class _UntilTraining(GridWrapper):
         if written != {message.metadata.dst_node_id for message in messages}:
             self.means = "the server's message, sent to the plan's clients in place of its own picks"
         else:
-            self.means = "Flower's sampler" if self.participation.sampled else "the server's own picks are the plan's"
+            self.means = "Flower's sampler" if self.participation.sampled else "the server's own picks, as planned"
         if compat.category_of(messages[0]) == "keys":
             return messages
         self.messages = messages

@@ -14,7 +14,7 @@ from tracekit.planning.rounding import row_sums
 from tracekit.schema import Phase
 from tracekit_flower.replays.app.samples import SampleSet
 
-_MOST_EPOCHS, _MOST_EVALUATED = 20, 64
+_MOST_EPOCHS, _MOST_STEPS, _MOST_EVALUATED = 20, 40, 64
 _SMALL_SIZES = (4, 6, 10)
 
 
@@ -49,7 +49,8 @@ def with_trial_values(turns: Sequence[Assignment], own: Mapping[Scalar, int | No
             wanted = min(each[EPOCHS.field], _MOST_EPOCHS)
             each[EPOCHS.field] = next(n for n in (*range(wanted, 0, -1), wanted + 1, wanted + 2) if n not in taken)
             taken.add(each[EPOCHS.field])
-    return [replace(turn, values=each) for turn, each in zip(turns, values, strict=True)]
+    caps = [turn.steps and min(turn.steps, _MOST_STEPS) if EPOCHS in own else turn.steps for turn in turns]
+    return [replace(turn, values=each, steps=cap) for turn, each, cap in zip(turns, values, caps, strict=True)]
 
 
 def within(turn: Assignment, sets: Mapping[Phase, SampleSet], names: Mapping[str, str]) -> Assignment:
@@ -73,6 +74,8 @@ def cut_down(turn: Assignment, planned: Assignment, batches: int, *, all_classes
     if volume > turn.samples("train") and size == planned.batch_size:
         volume = turn.samples("train")
     evaluated = min(turn.samples("evaluate"), max(_MOST_EVALUATED, len(turn.evaluate) * all_classes))
+    if turn.batches and (volume, size) != (planned.samples("train"), planned.batch_size):
+        volume, turn = batches * size, replace(turn, batches=batches)
     return replace(turn, train=_resized(turn.train, volume), evaluate=_resized(turn.evaluate, evaluated))
 
 
