@@ -51,8 +51,8 @@ def find_arrays(first: Rehearsal, calls: Mapping[Phase, SavedCall]) -> Arrays:
     phases: dict[Phase, PhaseArrays] = {}
     for phase in sizes:
         choices = _choices(watches[phase], _clients_tables(watches[phase], sizes, in_fleet))
-        trial = _Trial(rehearsal, calls[phase], watches[phase], sizes)
-        if working := next(filter(None, map(trial.run, choices)), None):
+        check = _NarrowingCheck(rehearsal, calls[phase], watches[phase], sizes)
+        if working := next(filter(None, map(check.run, choices)), None):
             phases[phase] = working
         elif phase == "train":
             return replace(arrays, problem=_NO_TABLE.format(counted(sizes[phase], "sample")))
@@ -107,7 +107,7 @@ def _starts(sightings: Sequence[Sighting]) -> list[int]:
     return starts
 
 
-class _Trial:
+class _NarrowingCheck:
     """Tries whether a way to narrow makes one call of the app use exactly the chosen rows."""
 
     def __init__(

@@ -300,6 +300,16 @@ def test_xgboost_in_a_legacy_app_on_flower_datasets(tmp_path):
 
 
 @slow
+def test_boosting_that_stops_early_is_accepted_and_its_epochs_are_unverified(tmp_path):
+    stopping = 'early_stopping_rounds=1, custom_metric=lambda *_: ("flat", 0), verbose_eval=False'
+    client = edited(BOOSTING_CLIENT, "verbose_eval=False", stopping)
+
+    result, _, _ = replayed(tmp_path, "", FEDERATED, client, BOOSTING_SERVER)
+
+    assert result.run.unverified_factors == ["batch-size", "epochs"]
+
+
+@slow
 def test_counts_that_the_app_has_cached_with_its_samples_are_the_clients_too(tmp_path):
     client = edited(BOOSTING_CLIENT, "= load(context)", "= CACHE.get(0) or CACHE.setdefault(0, load(context))")
     client = edited(edited(client, "PARAMS =", "CACHE = {}\nPARAMS ="), "rounds=rounds", "count=self.count")

@@ -88,6 +88,7 @@ def test_factors_that_need_no_data_still_run_and_a_scale_does_not(tmp_path):
 @pytest.mark.slow
 def test_an_app_that_ignores_its_indices_and_declares_nothing_is_caught_by_its_count(tmp_path):
     client = edited(assigned.CLIENT, "declare(batch_size=work.batch_size, epochs=work.epochs, labels=y)", "")
+    client = edited(client, "model.partial_fit(", "model.coef_, _ = np.ones((3, 4)), (")
     assigned.build_sklearn(tmp_path, data=assigned.DATA.replace("[work.indices]", ""), client=client)
 
     with pytest.raises(ReplayError, match="reported 675 samples, and the plan has 60"):
