@@ -1,0 +1,28 @@
+"""FedAvg over the layers that the clients share."""
+
+from flwr.common import ndarrays_to_parameters
+from flwr.server import ServerAppComponents, ServerConfig
+from flwr.server.strategy import FedAvg
+from flwr.serverapp import ServerApp
+
+from fedbn_sources.task import Net, shared_weights
+
+
+def mean_accuracy(results):
+    return {"accuracy": sum(n * metrics["accuracy"] for n, metrics in results) / sum(n for n, _ in results)}
+
+
+def server_fn(context):
+    strategy = FedAvg(
+        min_fit_clients=context.run_config["num-clients"],
+        min_available_clients=context.run_config["num-clients"],
+        initial_parameters=ndarrays_to_parameters(
+            shared_weights(Net(context.run_config["num-classes"]), context.run_config["algorithm-name"])
+        ),
+        on_fit_config_fn=lambda server_round: {"round": server_round},
+        evaluate_metrics_aggregation_fn=mean_accuracy,
+    )
+    return ServerAppComponents(strategy=strategy, config=ServerConfig(context.run_config["num-server-rounds"]))
+
+
+app = ServerApp(server_fn=server_fn)
