@@ -28,7 +28,9 @@ class _Configuring(Subscriber):
             return proceed()
         token = _configuring.set((step.round, _PHASES[step.name]))
         try:
-            return proceed()
+            messages = proceed()
+            # A generator would pick its clients only after this step.
+            return list(messages) if isinstance(messages, Iterator) else messages
         finally:
             _configuring.reset(token)
 

@@ -124,3 +124,24 @@ def test_a_flag_takes_a_lacking_factor_from_the_app_and_a_dry_run_makes_up_no_pi
     left, sampled = (plan(Trace(CLIENTS), app_values={}, rounds=1, fraction=share) for share in (None, 0.5))
     assert (participants(left.to_trace()), len(sampled.turns(1))) == ([{}], 1)
     assert left.digest() != plan(Trace(CLIENTS), app_values={}, rounds=1, fraction=1.0).digest()
+
+
+def test_a_strategy_that_yields_a_message_for_each_client_gets_the_plans_clients(tmp_path):
+    server = (
+        edited(SERVER, "strategy = FedAvg(", "strategy = Tailor(")
+        + """
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp.strategy import strategy_utils
+
+class Tailor(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        for node in strategy_utils.sample_nodes(grid, 3, 3)[0]:
+            own = ConfigRecord({"server-round": server_round, "node": node})
+            yield Message(RecordDict({"arrays": arrays, "config": own}), node, "train")
+"""
+    )
+    build(tmp_path / "app", server=server)
+
+    _, files = replay_app(tmp_path, fleet(["1"], ["0", "2"], clients=CLIENTS))
+
+    assert trained(files) == [(1, "1"), (2, "0"), (2, "2")]
