@@ -84,6 +84,8 @@ class Forecaster:
             return loader
         if scalar == EPOCHS and self._epochs.passes:
             return f"the passes over {self._loader()}"
+        if scalar.relative and self._configs.rate_means.scaling:
+            return "the app's PyTorch optimizers, whose rates are multiplied"
         keys = self._configs.keys[scalar]
         evidence = self._findings.evidence(scalar)
         read = evidence.reads(keys)[-1]
