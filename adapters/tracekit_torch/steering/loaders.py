@@ -178,6 +178,14 @@ def same_splits() -> Iterator[None]:
         yield
 
 
+class _ClientSamples(NamedTuple):
+    """A client's samples for one role, with the transform of the app's data set `like`."""
+
+    role: Phase
+    like: Any
+    samples: Any
+
+
 class Steering:
     """Steers the loaders that `marks` describe, and leaves others, such as one of public data, alone.
 
@@ -200,7 +208,7 @@ class Steering:
         self._batches = batches
         self._loaders, self._marks, self._phase = loaders, marks, phase
         self._batch_size, self._samples, self._on_pass = batch_size, samples, on_pass
-        self._parts: dict[Phase, Any] = {}
+        self._parts: list[_ClientSamples] = []
         self._trained: list[DataLoader] = []
         self._unsteered: list[_Original] = []
         self._stands_for: list[tuple[Phase, Any]] = []
@@ -220,7 +228,7 @@ class Steering:
     def is_training(self, mark: Mark | None, loader: DataLoader) -> bool:
         """Whether `loader` gives the client's training samples. If those are not steered, `mark` tells."""
         if "train" in self._marks:
-            return "train" in self._parts and loader.dataset is self._parts["train"]
+            return any(part.role == "train" and part.samples is loader.dataset for part in self._parts)
         same_data = (each for each in self._unsteered if each.dataset is loader.dataset)
         return mark is not None and any((each.site, each.shuffled) == (mark.site, mark.shuffled) for each in same_data)
 
@@ -243,7 +251,7 @@ class Steering:
             if "train" not in self._marks and trains and (running or original.shuffled):
                 _give_batch_size(loader, size)
             return
-        dataset = self._part(role, original)
+        dataset = self._part(role, original, running)
         if loader.dataset is not dataset:
             _give_samples(loader, dataset, original.shuffled)
         if role == "train" and self._batches:
@@ -271,15 +279,21 @@ class Steering:
         validates = original.site is not None and original.site[:2] in functions and not original.shuffled
         return "evaluate" if validates and "evaluate" in marks else None
 
-    def _part(self, role: Phase, original: _Original) -> Any:
-        """The client's samples for a role, which from now on stand for the loader's own data set."""
+    def _part(self, role: Phase, original: _Original, running: bool) -> Any:
+        """The client's samples for a role, which from now on stand for the loader's own data set.
+
+        An app may make every site's loaders, each with its own transform. So one that runs gets samples of its own.
+        """
+        parts = [part for part in self._parts if part.role == role]
+        if running:
+            parts = [part for part in parts if original.dataset is part.like or original.dataset is part.samples]
         with self._true_lengths():
             loaded, whole = len(original.sampler), len(original.dataset)
-            if role not in self._parts:
-                self._parts[role] = narrow(*self._samples(role), like=original.dataset)
-                self._stands_for.append((role, self._parts[role]))
-        part = self._parts[role]
-        if all(original.dataset is not other for other in self._parts.values()):
+            part = parts[0].samples if parts else narrow(*self._samples(role), like=original.dataset)
+        if not parts:
+            self._parts.append(_ClientSamples(role, original.dataset, part))
+            self._stands_for.append((role, part))
+        if all(original.dataset is not other.samples for other in self._parts):
             self._stands_for.append((role, original.dataset))
             if role == self._phase:
                 self.resized[loaded] = len(part)

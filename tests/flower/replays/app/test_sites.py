@@ -277,3 +277,30 @@ def test_an_app_with_batch_normalization_gets_no_last_batch_of_one(tmp_path, onl
     _, files = replay_app(tmp_path, Trace(clients), only=only, rounds=1, epochs=1)
 
     assert [(entry["batch_size"], len(entry["labels"])) for entry in logged(files, "train")] == work
+
+
+def test_an_app_that_makes_every_sites_loaders_trains_with_its_own_sites_transform(tmp_path):
+    data = """
+    class Site(Dataset):
+        def __init__(self, x, y, transform):
+            self.x, self.targets, self.transform = x, y, transform
+
+        def __len__(self):
+            return len(self.x)
+
+        def __getitem__(self, row):
+            return self.transform(self.x[row]), self.targets[row]
+
+    def loaders(site):
+        x, y = read("data/points.npz")
+        x, y, mark = x[site::3], y[site::3], lambda row: torch.cat([row[:-1], torch.tensor([float(site)])])
+        return DataLoader(Site(x[60:], y[60:], mark), 99, True), DataLoader(Site(x[:60], y[:60], mark), 99)
+
+    def load_data(context):
+        return [loaders(site) for site in range(3)][context.node_config["partition-id"]]
+    """
+    build(tmp_path / "app", data=data)
+
+    _, files = replay_app(tmp_path, rounds=1)
+
+    assert [[entry["last"] for entry in logged(files, phase)] for phase in ("train", "evaluate")] == [[0, 1, 2]] * 2

@@ -9,7 +9,7 @@ from pathlib import Path
 from tracekit.planning.factors import Scalar
 from tracekit_flower.replays.app.keys import Keys
 from tracekit_flower.replays.app.trial.reads import ALL, ARGUMENT, FILE, RUN_CONFIG, Read
-from tracekit_flower.replays.app.trial.verdicts import Turn
+from tracekit_flower.replays.app.trial.verdicts import TrialTurn
 
 _NO_SETTINGS = ("partition-id", "num-partitions", "tracekit-id", "server-round")
 _MOST_SUSPECTS = 4
@@ -20,7 +20,7 @@ class Evidence:
     """What a trial saw of one scalar factor."""
 
     scalar: Scalar
-    turns: Sequence[Turn]
+    turns: Sequence[TrialTurn]
     server_reads: Sequence[Read]
     obeyed: Read | None
     """A key that the replay does not set, and whose value the app follows."""
@@ -34,7 +34,7 @@ class Evidence:
         return dict(reversed(_set_keys(self.turns[-1], keys)))[source]
 
 
-def _set_keys(turn: Turn, keys: Keys) -> list[tuple[str, str]]:
+def _set_keys(turn: TrialTurn, keys: Keys) -> list[tuple[str, str]]:
     """The sources and keys that the replay set."""
     return [(source, key) for source, config in turn.lookups.given.items() for key in _among(keys, config)]
 
@@ -44,13 +44,13 @@ def _among(keys: Keys, config: dict[str, object]) -> list[str]:
     return keys.among(config) or ([] if keys.named else [key for key in keys.chosen if key in config])
 
 
-def _first_look(reads: Sequence[Read], turn: Turn, keys: Keys) -> Read | None:
+def _first_look(reads: Sequence[Read], turn: TrialTurn, keys: Keys) -> Read | None:
     looks = [(read, key) for source, key in _set_keys(turn, keys) for read in reads if read.source == source]
     direct = [read for read, key in looks if read.key == key]
     return next(iter(direct + [read for read, _ in looks if read.key == ALL]), None)
 
 
-def suspects(scalar: Scalar, turn: Turn, keys: Keys) -> list[Read]:
+def suspects(scalar: Scalar, turn: TrialTurn, keys: Keys) -> list[Read]:
     """The keys that the replay did not set, that the app may have read, and that hold the value it trained with."""
     found, set_keys, reads = turn.found(scalar), _set_keys(turn, keys), []
     for read in turn.lookups.reads if found else ():
@@ -123,7 +123,7 @@ def why_unseen(evidence: Evidence, keys: Keys) -> str:
     return ""
 
 
-def why_labels_unseen(turns: Sequence[Turn]) -> str:
+def why_labels_unseen(turns: Sequence[TrialTurn]) -> str:
     """Why the labels of an app that had the assigned number of samples could not be counted in full, if that shows."""
     for turn in turns:
         profile, volume = turn.profile(), turn.assignment.samples("train")

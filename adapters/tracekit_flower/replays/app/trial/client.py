@@ -26,7 +26,7 @@ _TRAINING_SECONDS, _UNSTEERED_SECONDS = 5, 15
 
 
 @dataclass(frozen=True)
-class Request:
+class TrialRequest:
     """What a trial adds to a message."""
 
     watched: bool = True
@@ -79,14 +79,14 @@ class _TrialClient:
         self._reads.watch_process()
         self._for_good = ExitStack()
         self._for_good.enter_context(no_lasting_writes(maker.mirror.folder, trial.diverted))
-        self._request, self._given = Request(), dict[str, dict[str, Any]]()
+        self._request, self._given = TrialRequest(), dict[str, dict[str, Any]]()
         self._states: dict[int, compat.Records] = {}
         self._earlier: dict[Read, None] = {}
         self._app = replace(maker, wrap=lambda app: FunctionApp(partial(self._run, app)))()
 
     def handle(self, message: Message, context: Context) -> Message:
         is_turn = _KEY in message.content
-        self._request = Request(**json.loads(str(message.content[_KEY]["json"]))) if is_turn else Request()
+        self._request = TrialRequest(**json.loads(str(message.content[_KEY]["json"]))) if is_turn else TrialRequest()
         message.content.pop(_KEY, None)
         if is_turn and phase_of(message) == "train":  # Every turn is its node's first, as secure aggregation needs.
             first = self._states.setdefault(context.node_id, compat.pack_records(context.state))

@@ -33,10 +33,10 @@ from tracekit_flower.replays.app.rehearsal import Stopped, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
 from tracekit_flower.replays.app.trial import turns as assignments
 from tracekit_flower.replays.app.trial.causes import Evidence, cause, suspects, why_labels_unseen, why_unseen
-from tracekit_flower.replays.app.trial.client import TOO_LONG, Lookups, Request, TrialClientMaker
+from tracekit_flower.replays.app.trial.client import TOO_LONG, Lookups, TrialClientMaker, TrialRequest
 from tracekit_flower.replays.app.trial.harmless import no_lasting_writes, silence
 from tracekit_flower.replays.app.trial.reads import RUN_CONFIG, Read, Reads
-from tracekit_flower.replays.app.trial.verdicts import Turn, Verdict, judge, with_picks
+from tracekit_flower.replays.app.trial.verdicts import TrialTurn, Verdict, judge, with_picks
 from tracekit_flower.replays.grids import Participation
 from tracekit_flower.replays.sampling import planned_sampling
 from tracekit_flower.replays.strategies import StrategyChoice
@@ -52,7 +52,7 @@ class Findings:
     """What a trial has shown."""
 
     verdicts: dict[str, Verdict] = field(default_factory=dict)
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[TrialTurn] = field(default_factory=list)
     """Those that the app finished, in order."""
     only_as_planned: set[str] = field(default_factory=set)
     """The factors that held with the plan's own values, but not with others."""
@@ -245,13 +245,13 @@ class _Turns:
             raise ReplayError("In this plan no client with samples gets to train.")
         own = {each: keys.value(configs.run_config()) for each, keys in configs.replaced().items() if each in scalars}
         changed = zip(assignments.with_trial_values(planned[:2], own), planned, strict=False)
-        first = self._judged([self._small(turn, real, _FEW_BATCHES) for turn, real in changed], Request())
+        first = self._judged([self._small(turn, real, _FEW_BATCHES) for turn, real in changed], TrialRequest())
         findings.verdicts |= first
         all_follow = not findings.failure and all(verdict.result == "follows" for verdict in first.values())
         if all_follow or findings.failure == TOO_LONG:
             return
         closer = [self._small(turn, turn, _MORE_BATCHES, all_classes=True) for turn in planned]
-        second = self._judged(closer, Request(watched=bool(first)))
+        second = self._judged(closer, TrialRequest(watched=bool(first)))
         findings.verdicts |= second
         if findings.failure not in (None, TOO_LONG) and (first or not self._factors):  # No factor's row will say so.
             log.warning("A replay may stop. %s", findings.failure)
@@ -270,7 +270,7 @@ class _Turns:
             turn = assignments.within(turn, maker.data.sets[maker.configs.data_key(turn.index)], maker.data.names())
         return assignments.cut_down(turn, planned, batches, all_classes=all_classes)
 
-    def _judged(self, work: Sequence[Assignment], request: Request) -> dict[str, Verdict]:
+    def _judged(self, work: Sequence[Assignment], request: TrialRequest) -> dict[str, Verdict]:
         """The verdicts on these turns, or none if one of them fails."""
         turns = []
         for assignment in work:
@@ -286,11 +286,11 @@ class _Turns:
         turn = self._findings.turns[0]
         for read in suspects(scalar, turn, self._trial.maker.configs.keys[scalar]):
             doubled = 2 * turn.found(scalar)
-            if self._take(turn.assignment, Request(False, {read.key: doubled})).found(scalar) == doubled:
+            if self._take(turn.assignment, TrialRequest(False, {read.key: doubled})).found(scalar) == doubled:
                 self._findings.obeyed[scalar] = read
                 return
 
-    def _take(self, assignment: Assignment, request: Request) -> Turn:
+    def _take(self, assignment: Assignment, request: TrialRequest) -> TrialTurn:
         # The assignment says which client a node plays, so one that the server did not pick can use another's message.
         like = self._messages.get(self._nodes[assignment.index]) or next(iter(self._messages.values()))
         node = like.metadata.dst_node_id
@@ -299,14 +299,14 @@ class _Turns:
         if reply.has_error():
             work = f"Client {assignment.id} failed in a trial turn of {counted(assignment.samples('train'), 'sample')}"
             reason = reply.error.reason
-            return Turn(assignment, {}, None, lookups, reason if reason == TOO_LONG else f"{work}:\n{reason}")
-        turn = Turn(assignment, {"train": report}, answer_in(reply, report, WEIGHT_KEYS).weight, lookups)
+            return TrialTurn(assignment, {}, None, lookups, reason if reason == TOO_LONG else f"{work}:\n{reason}")
+        turn = TrialTurn(assignment, {"train": report}, answer_in(reply, report, WEIGHT_KEYS).weight, lookups)
         if self._evaluation is None or request.changes or not assignment.samples("evaluate"):
             return turn
         reply = self._send(self._evaluation, node, assignment, request)
         return turn if reply.has_error() else replace(turn, reports={**turn.reports, "evaluate": take_report(reply)})
 
-    def _send(self, like: Message, node: int, assignment: Assignment, request: Request) -> Message:
+    def _send(self, like: Message, node: int, assignment: Assignment, request: TrialRequest) -> Message:
         kind, group = like.metadata.message_type, like.metadata.group_id
         message = Message(like.content, node, kind, group_id=group)
         add_assignment(message, assignment)

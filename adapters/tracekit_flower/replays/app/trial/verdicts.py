@@ -24,7 +24,7 @@ from tracekit_flower.replays.workload import Workload
 
 
 @dataclass(frozen=True)
-class Turn:
+class TrialTurn:
     """What came of one assignment."""
 
     assignment: Assignment
@@ -59,7 +59,7 @@ def with_picks(plan: Plan, clients: Ints) -> Plan:
     return replace(plan, schedule=schedule, clock=plan.clock and replace(plan.clock, deadline=None))
 
 
-def judge(factor: str, turns: Sequence[Turn], plan: Plan, workload: Workload) -> Verdict:
+def judge(factor: str, turns: Sequence[TrialTurn], plan: Plan, workload: Workload) -> Verdict:
     """What a replay would make of a round of these turns, if `factor` were its only one."""
     alone = replace(
         with_picks(plan, np.sort([turn.assignment.index for turn in turns])),
@@ -84,7 +84,7 @@ def judge(factor: str, turns: Sequence[Turn], plan: Plan, workload: Workload) ->
     return Verdict("cannot be observed", topic=factor)
 
 
-def _round_of(turns: Sequence[Turn], plan: Plan) -> Round:
+def _round_of(turns: Sequence[TrialTurn], plan: Plan) -> Round:
     """The round as a replay would store it, with the simulated times of the assigned work."""
     entries = [ClientRound(id=turn.assignment.id, weight=turn.weight) for turn in turns]
     if plan.clock is None:
