@@ -14,8 +14,8 @@ from tracekit.wording import counted, duration
 
 if TYPE_CHECKING:
     from tracekit.format.trace import Trace
-    from tracekit_flower.replays.forecasts import Forecast
     from tracekit_flower.replays.server import Served
+    from tracekit_flower.replays.workload import Forecast
 
 _OWN = ("trace", "output", "dry_run", "force", "as_json")
 

@@ -27,8 +27,8 @@ from tracekit.planning.factors import (
 from tracekit.planning.fleet import Fleet, knows, read_fleet, resample
 from tracekit.planning.labels import Classes, LabelMap, check_classes, find_supply
 from tracekit.planning.mixes import evaluation_counts, lay_out, training_mixes
+from tracekit.planning.multiples import without_schedule
 from tracekit.planning.optimization import Optimization
-from tracekit.planning.own_parts import without_schedule
 from tracekit.planning.participation import PHASES, default_rounds, make_schedule, read_picks, trained_in_round_0
 from tracekit.planning.plans import Plan
 from tracekit.planning.rounding import Floats, row_sums

@@ -18,11 +18,11 @@ from tracekit_flower.recorder.server.recorder import Recorder
 from tracekit_flower.recorder.server.rounds import Emit, Fields
 from tracekit_flower.recorder.sink import Sink
 from tracekit_flower.replays.builtin import BuiltinWorkload
-from tracekit_flower.replays.forecasts import Forecast
 from tracekit_flower.replays.grids import DeliveryGrid, Participation, ParticipationGrid
 from tracekit_flower.replays.preparation import Prepared
 from tracekit_flower.replays.sampling import planned_sampling
 from tracekit_flower.replays.verification import Verification, as_planned
+from tracekit_flower.replays.workload import Forecast
 
 log = logging.getLogger("tracekit")
 OnRound = Callable[[Round], object] | None

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,6 @@ from tracekit.schema import ClientRound, Phase, Profile, Round, Status
 from tracekit.wording import counted, listed
 from tracekit_flower.recorder.profiles import read_profile
 from tracekit_flower.recorder.server.messages import Report
-from tracekit_flower.replays.turn_schedules import TurnSchedule
 from tracekit_flower.replays.workload import Workload
 
 log = logging.getLogger("tracekit")
@@ -369,3 +369,24 @@ def _worded(factor: str, value: Any) -> str:
     if factor == "labels":
         return "the label counts " + listed([f"{label}: {count:,}" for label, count in sorted(value.items())], 10)
     return f"{value:,} samples" if factor == "volume" else _SCALARS[factor].phrase.format(value)
+
+
+class TurnSchedule:
+    """It `holds` for as long as each client keeps its multiple, and has that of a common value in its n-th turn."""
+
+    def __init__(self, scalar: Scalar) -> None:
+        self.holds = True
+        self._scalar = scalar
+        self._turns: Counter[str] = Counter()
+        self._multiples: dict[str, float] = {}
+        self._units: dict[int, float] = {}
+
+    def add(self, client: str, found: float, multiple: float) -> None:
+        """Take in a client's next turn."""
+        self._turns[client] += 1
+        self.holds &= self._multiples.setdefault(client, multiple) == multiple
+        if multiple:
+            unit = self._units.setdefault(self._turns[client], found / multiple)
+            self.holds &= self._scalar.agrees(found, unit * multiple, 0)
+        elif found:
+            self.holds = False

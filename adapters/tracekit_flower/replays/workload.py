@@ -6,7 +6,8 @@ nodes hold no plan and share no disk with the server, and every engine runs a re
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -67,3 +68,22 @@ def assignment_in(message: Message) -> Assignment:
     for split in ("train", "evaluate"):
         fields[split] = {name: tuple(run) for name, run in fields[split].items()}
     return Assignment(**fields)
+
+
+Result = Literal["follows", "does not follow", "cannot be observed", "left to the app", "off"]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Whether the app will follow a factor."""
+
+    factor: str
+    result: Result
+    means: str | None = None
+    """How the factor reaches an app that follows it, such as "run config key local-epochs"."""
+    advice: str | None = None
+    """What was seen instead, and what to change."""
+
+    def __str__(self) -> str:
+        means = f", by {self.means}" if self.means else ""
+        return f"{self.factor}: {self.result}{means}. {self.advice or ''}".strip()

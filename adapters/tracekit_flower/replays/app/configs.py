@@ -1,4 +1,4 @@
-"""What a replay needs to read in an app's messages, in the Message API and in the legacy one alike."""
+"""The run config, node config and messages that each part of an app is given, with the plan's values in them."""
 
 import copy
 import difflib

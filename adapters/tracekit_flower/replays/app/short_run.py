@@ -29,7 +29,7 @@ from tracekit_flower.replays.app.configs import Configs
 from tracekit_flower.replays.app.loading import DATA_SEED, AppImport, explained, reseed
 from tracekit_flower.replays.app.rehearsal import AnyNodes, FunctionApp, Stopped, StoppingGrid
 from tracekit_flower.replays.app.server import run_server
-from tracekit_flower.replays.app.trial.harmless import no_lasting_writes, silence
+from tracekit_flower.replays.app.trial.client import no_lasting_writes, silence
 from tracekit_flower.replays.grids import NO_EVALUATION, Participation
 from tracekit_flower.replays.sampling import planned_sampling
 

@@ -47,9 +47,9 @@ from tracekit_flower.replays.app.trial.forecast import Forecaster
 from tracekit_flower.replays.app.trial.passes import count_passes
 from tracekit_flower.replays.app.trial.run import Findings, run_trial
 from tracekit_flower.replays.differences import Differences, Expected, first_rates, recorded_accumulations
-from tracekit_flower.replays.forecasts import Forecast
 from tracekit_flower.replays.settings import Settings
 from tracekit_flower.replays.strategies import parse_strategy, swapped_name
+from tracekit_flower.replays.workload import Forecast
 
 log = logging.getLogger("tracekit")
 

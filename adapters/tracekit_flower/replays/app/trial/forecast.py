@@ -12,8 +12,8 @@ from tracekit_flower.replays.app.epochs import EpochsMeans
 from tracekit_flower.replays.app.trial.causes import named
 from tracekit_flower.replays.app.trial.reads import ALL, ASSIGNMENT
 from tracekit_flower.replays.app.trial.run import Findings
-from tracekit_flower.replays.forecasts import Forecast
 from tracekit_flower.replays.verification import OWN_EPOCHS, UNTIMED
+from tracekit_flower.replays.workload import Forecast
 from tracekit_torch.steering.marks import Site
 
 _SCALARS = {scalar.name: scalar for scalar in SCALARS}

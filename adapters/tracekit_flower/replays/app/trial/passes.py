@@ -21,8 +21,8 @@ from tracekit_flower.recorder.client.pytorch.loop import Loop
 from tracekit_flower.replays.app.client import AppClientMaker
 from tracekit_flower.replays.app.epochs import CountedPasses
 from tracekit_flower.replays.app.rehearsal import FunctionApp, Stopped
-from tracekit_flower.replays.app.trial.harmless import no_lasting_writes
-from tracekit_flower.replays.app.trial.turns import cut_down, extremes
+from tracekit_flower.replays.app.trial.client import no_lasting_writes
+from tracekit_flower.replays.app.trial.verdicts import cut_down, extremes
 from tracekit_flower.replays.workload import add_assignment
 
 _MOST_STEPS = 500

@@ -31,10 +31,16 @@ from tracekit_flower.replays.app.configs import Configs
 from tracekit_flower.replays.app.loading import AppImport
 from tracekit_flower.replays.app.rehearsal import Stopped, scratch_mirror
 from tracekit_flower.replays.app.server import run_server
-from tracekit_flower.replays.app.trial import turns as assignments
+from tracekit_flower.replays.app.trial import verdicts as assignments
 from tracekit_flower.replays.app.trial.causes import Evidence, cause, suspects, why_labels_unseen, why_unseen
-from tracekit_flower.replays.app.trial.client import TOO_LONG, Lookups, TrialClientMaker, TrialRequest
-from tracekit_flower.replays.app.trial.harmless import no_lasting_writes, silence
+from tracekit_flower.replays.app.trial.client import (
+    TOO_LONG,
+    Lookups,
+    TrialClientMaker,
+    TrialRequest,
+    no_lasting_writes,
+    silence,
+)
 from tracekit_flower.replays.app.trial.reads import RUN_CONFIG, Read, Reads
 from tracekit_flower.replays.app.trial.verdicts import TrialTurn, Verdict, judge, with_picks
 from tracekit_flower.replays.grids import Participation
