@@ -21,6 +21,7 @@ LEFT_TO_CHANCE = {
     "opacus_private": {"samples", "labels", "batch_size"},
     "moon_steps": {"labels"},
     "keras_digits": {"labels"},
+    "numpy_softmax": {"labels"},  # Its recording has none.
     "sklearn_logreg": {"epochs"},
 }
 

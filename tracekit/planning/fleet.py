@@ -75,6 +75,11 @@ def knows(trace: Trace, *fields: str) -> bool:
     return any(table.columns[field].mask.any() for table in tables for field in fields)
 
 
+def volumes_are_weights(trace: Trace) -> bool:
+    """Whether any client's volume is only the aggregation weight of its replies."""
+    return bool(_origins(trace.client_table, "volume", ["unverified"]).any())
+
+
 def read_fleet(trace: Trace) -> Fleet:
     """The clients of `trace`, with their changes."""
     ids, changes = trace.ids, trace.client_table.table("changes")

@@ -117,6 +117,9 @@ class BuiltinWorkload:
     def advice(self, factor: str) -> str:
         return "" if factor == "steering" else "The built-in workload should apply every factor, so please report this."
 
+    def weighs_by_batches(self) -> bool:
+        return False
+
     def decides_epochs(self, *, fewer: bool) -> bool:
         return False
 

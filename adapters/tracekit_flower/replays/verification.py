@@ -267,6 +267,8 @@ class Verification:
         count, agreeing = turn.found.get("volume", entry.weight), {volume}
         if not doubted or ("volume" in turn.found and not self._unsteered):
             return
+        if self.workload.weighs_by_batches():
+            return
         if not self._unsteered:  # Some apps weigh their clients alike, or by their batches, or by all their epochs.
             batches = volume / turn.planned[BATCH_SIZE.name]
             agreeing |= {None, 1, math.floor(batches), math.ceil(batches), volume * turn.exact.get(EPOCHS.name, 1)}

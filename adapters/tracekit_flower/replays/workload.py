@@ -46,6 +46,9 @@ class Workload(Protocol):
         "steering" for why the clients' samples cannot be chosen at all, which is empty if they can.
         """
 
+    def weighs_by_batches(self) -> bool:
+        """Whether its clients' `num-examples` is known to go by their batches, so that it need not be their volume."""
+
     def decides_epochs(self, *, fewer: bool) -> bool:
         """Whether it is the workload's own decision if a client trains for `fewer` epochs than planned, or for more."""
 

@@ -58,6 +58,8 @@ class PhaseArrays:
     """The share at the end of the samples that the framework does not train on."""
     recounts: bool = False
     """Whether the app has counted the samples before the cuts, as when it caches both."""
+    sized_by: Spot | None = None
+    """The data set that tells how many samples there are, if the reply goes by batches."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ class Arrays:
     """Whether its framework stops the training early."""
     problem: str | None = None
     """Why a training that was seen cannot be steered."""
+
+    @property
+    def weighs_by_batches(self) -> bool:
+        """Whether the `num-examples` of its training replies goes by batches."""
+        return "train" in self.phases and self.phases["train"].sized_by is not None
 
     @contextmanager
     def steering(
@@ -92,8 +99,9 @@ class Arrays:
                 part: with_held_out(indices[part], size, self.phases[part].held_out) for part, size in sizes.items()
             }
             cuts = [cut for cut in self.phases[phase].cuts if cut.phase in sizes]
+            by_batches = self.phases[phase].sized_by is not None
             with Narrowing(folder, cuts, sizes, rows, self.phases[phase].recounts, on_done).active():
-                yield {sizes[phase]: len(rows[phase])}
+                yield {} if by_batches else {sizes[phase]: len(rows[phase])}
 
 
 def trained(size: int, held_out: float) -> int:
@@ -115,8 +123,8 @@ def with_held_out(rows: Indices, size: int, held_out: float) -> Indices:
 class Watch:
     """What one rehearsed call held and did."""
 
-    def __init__(self, phase: Phase) -> None:
-        self.phase = phase
+    def __init__(self, phase: Phase, sized_by: Spot | None = None) -> None:
+        self.phase, self.sized_by = phase, sized_by
         self.uses: list[Use] = []
         self.sightings: list[Sighting] = []
         self.weight: Any = None
@@ -140,7 +148,9 @@ class Watch:
         return use if use and use.size and not use.partial else None
 
     def size(self) -> int | None:
-        """How many samples the call had: by the framework, or else by the reply."""
+        """How many samples the call had: by the table that it is `sized_by`, the framework, or else the reply."""
+        if self.sized_by:
+            return next((one.size for one in self.sightings if one.spot == self.sized_by), None)
         use = self.use()
         if use is None:
             return int(self.weight) if self.weight else None
@@ -162,7 +172,8 @@ class ArrayReader:
 
     def __init__(self, arrays: Arrays, phase: Phase, folder: Path, stop: Callable[[], None]) -> None:
         self._arrays, self._stop = arrays.phases.get(phase), stop
-        self._survey, self._watch = Survey(folder, self._on_sighting), Watch(phase)
+        sized_by = self._arrays.sized_by if self._arrays else None
+        self._survey, self._watch = Survey(folder, self._on_sighting), Watch(phase, sized_by)
         cuts = self._arrays.cuts if self._arrays else ()
         self._first = next((cut.spot for cut in cuts if cut.phase == phase), None)
         # Where one function handles the samples of both phases, only the end of the call tells which were which.
@@ -208,6 +219,9 @@ def label_source(watch: Watch, own: Sequence[Sighting]) -> LabelSource | None:
     wanted, use = watch.labels(), watch.use()
     if wanted is None and use is not None and not use.classifies:
         return None
+    if wanted is None:  # The two halves of an even split differ only in their names.
+        other = "test" if watch.phase == "train" else "train"
+        own = sorted(own, key=lambda one: one.spot.path[-1] == other)
     for source, size, values in _columns(own, watch.sightings if wanted else ()):
         if wanted is None:
             name = str(source.spot.path[-1] if source.column is None else source.column)

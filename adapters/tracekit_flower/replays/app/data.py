@@ -109,6 +109,8 @@ class Purpose(NamedTuple):
     left: Sequence[str]
     """The factors that are left to the app."""
     timed: bool
+    volumes_are_weights: bool = False
+    """Whether the trace's volumes are only the `num-examples` of its clients' replies."""
 
 
 def discover(project: Project, rules: Rules, configs: Configs, purpose: Purpose) -> AppData:
@@ -135,7 +137,7 @@ def _discover(project: Project, mirror: Mirror, scratch: Mirror, configs: Config
     first, saved = _first_round(project, mirror, scratch, configs, purpose.recorded)
     data = AppData(training=saved.get("train"), split=first.configs.split)
     if "train" in saved and not first.found and project.may_train_on_arrays:
-        arrays = find_arrays(first, saved)
+        arrays = find_arrays(first, saved, purpose.volumes_are_weights)
         data = replace(data, arrays=arrays)
         first = Rehearsal(project, mirror, first.configs, 0, arrays=arrays)
         first.repeat(saved[phase] for phase in arrays.phases)

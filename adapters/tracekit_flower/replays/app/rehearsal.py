@@ -137,6 +137,10 @@ class Rehearsal:
             self.play(*call.unpack())
         return self
 
+    def without_arrays(self) -> "Rehearsal":
+        """The same client in a new import, whose calls are not stopped where they hold their arrays."""
+        return Rehearsal(self.project, self.mirror, self.configs, self._client, self._alone)
+
     def turn_to(self, client: int) -> "Rehearsal":
         """Go on as another client in the same import, which spares loading what the app has cached."""
         self._client, self._labelled = client, None

@@ -112,7 +112,7 @@ class Sites:
     def _compare(self, split: Partitioning) -> Comparison | None:
         """The partitions beside the whole, or None if the app fails as one of them."""
         configs = replace(self._configs, split=split)
-        comparison = Comparison(self._whole, self._reader, split.count)
+        comparison = Comparison(self._whole, self._calls, self._reader, split.count)
         rehearsal = None
         for client in clients_to_compare(split.partitions):
             rehearsal = self._continued(rehearsal, client) or self._try(configs, client)
@@ -139,7 +139,7 @@ class Sites:
     def _on_slices(self, split: Partitioning, comparison: Comparison) -> str:
         compared = len(clients_to_compare(split.partitions))
         said = "Its partitions are slices of that"
-        if not self._first.loaded():
+        if not (self._first.loaded() or comparison.saw_arrays):
             said += ", as far as labels and sizes tell"
         if compared < len(set(split.partitions)):
             said += f" ({compared} of {split.count:,} were compared)"

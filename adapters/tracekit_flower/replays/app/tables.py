@@ -29,7 +29,7 @@ def take(table: Any, rows: NDArray[np.int64]) -> Any:
         return table.slice(rows)
     if hasattr(table, "iloc"):
         return table.iloc[rows].copy()
-    if _is_from(table, "datasets") and hasattr(table, "select"):
+    if is_data_set(table):
         return table.select(rows, keep_in_memory=True)
     if isinstance(table, list):
         return [table[row] for row in rows.tolist()]
@@ -42,12 +42,40 @@ def columns(table: Any) -> Iterator[tuple[Any, Any]]:
         yield "label", table.get_label()
     elif hasattr(table, "iloc") and hasattr(table, "columns"):
         yield from ((name, column.to_numpy()) for name, column in table.items())
-    elif _is_from(table, "datasets") and hasattr(table, "select"):
+    elif is_data_set(table):
         for name, feature in table.features.items():
             if type(feature).__name__ in ("Value", "ClassLabel"):
                 yield name, table.with_format("arrow", columns=[name])[:][name].to_numpy()
     elif not hasattr(table, "tocsr") and _may_be_a_label(np.asarray(_plain(table[:1]))[0]):
         yield None, np.asarray(_plain(table))
+
+
+def inputs(table: Any) -> Any:
+    """A table's values as an array or a sparse matrix, or None if they may be only labels or positions."""
+    if hasattr(table, "get_data"):
+        return table.get_data()
+    if hasattr(table, "tocsr"):
+        return table
+    if is_data_set(table):
+        return np.array([repr(row) for row in table.with_format("arrow")[:].to_pylist()], object)
+    if isinstance(table, list) and isinstance(table[0], str):
+        table = np.array(table, object)
+    values = np.asarray(_plain(table))
+    if values.ndim == 1 and values.dtype.kind in "OSU":
+        return values if len(set(values.tolist())) > len(values) / 2 else None
+    if values.dtype.kind == "f" and (values != np.round(values)).any():
+        return values
+    return None if all(map(_may_be_a_label, values[:MOST_PARTS])) else values
+
+
+def is_data_set(table: Any) -> bool:
+    """Whether it is a Hugging Face data set."""
+    return _is_from(table, "datasets") and hasattr(table, "select")
+
+
+def holds_batches(table: Any) -> bool:
+    """Whether it is a data set with only lists in its rows, as `Dataset.batch` makes."""
+    return is_data_set(table) and all(hasattr(field.type, "value_type") for field in table.data.schema)
 
 
 def class_names_of(table: Any, column: Any) -> list[str]:

@@ -77,10 +77,10 @@ class Survey:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with _tracing(self._folder, self._visit):
+        with _tracing(self._folder, self.visit):
             yield
 
-    def _visit(self, frame: FrameType, line: Line) -> None:
+    def visit(self, frame: FrameType, line: Line) -> None:
         self._visits[line] += 1
         if self._visits[line] > _MOST_VISITS:
             return
@@ -155,6 +155,17 @@ class Narrowing:
     def active(self) -> Iterator[None]:
         with self._undo, self._trace:
             self._trace.enter_context(_tracing(self._folder, self._visit))
+            yield
+
+    @contextmanager
+    def surveyed(self, survey: Survey) -> Iterator[None]:
+        """Like `active`, while `survey` sees each line before it is narrowed."""
+
+        def visit(frame: FrameType, line: Line) -> None:
+            survey.visit(frame, line)
+            self._visit(frame, line)
+
+        with self._undo, _tracing(self._folder, visit):
             yield
 
     def _visit(self, frame: FrameType, line: Line) -> None:

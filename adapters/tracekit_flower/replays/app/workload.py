@@ -17,6 +17,7 @@ from tracekit.format.trace import Trace
 from tracekit.planning import Plan
 from tracekit.planning.app_data import AppSamples, keeps_partitions
 from tracekit.planning.factors import EPOCHS, LEARNING_RATE
+from tracekit.planning.fleet import volumes_are_weights
 from tracekit.planning.plans import PHASES
 from tracekit.wording import counted
 from tracekit_flower import engines
@@ -85,7 +86,7 @@ class AppWorkload:
         nameless = trace.run.source in ("deployment", "simulation") and not trace.run.config
         self._may_be_own = nameless or is_recording_of(project, trace.run)
         self._source, self._optimizers = SourceCode(project.folder), outline.optimization.names
-        self._purpose = Purpose(list(trace.ids), outline.left, timed=outline.clock is not None)
+        self._purpose = Purpose(list(trace.ids), outline.left, outline.clock is not None, volumes_are_weights(trace))
         self._allowed = [Path(path).expanduser().resolve() for path in settings.allowed_paths()]
         self.rounds = self._configs.round_keys.value(self._configs.run_config())
         self.ship = (project.folder,)
@@ -249,6 +250,9 @@ class AppWorkload:
         # Samples that are left to the app are steered too, since its own partitions may be large.
         maker = self._client_maker(replace(plan, left=()) if self._data.sets else plan, self._configs, self._mirror)
         return run_trial(self, plan, maker, self._choice, refusal)
+
+    def weighs_by_batches(self) -> bool:
+        return self._data.arrays.weighs_by_batches
 
     def decides_epochs(self, *, fewer: bool) -> bool:
         return self._epochs.accepts(fewer=fewer)
