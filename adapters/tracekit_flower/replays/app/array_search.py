@@ -28,7 +28,7 @@ from tracekit_flower.replays.app.assignment import Indices
 from tracekit_flower.replays.app.rehearsal import Rehearsal, SavedCall
 from tracekit_flower.replays.app.samples import SampleSet
 from tracekit_flower.replays.app.variables import Cut, Narrowing, Sighting, Spot, Survey
-from tracekit_flower.replays.app.weighing import MOST_BATCH, Weighing, weighings
+from tracekit_flower.replays.app.weighing import MOST_BATCH, Weighing, full_batch, weighings
 
 _MOST_STARTS = 8
 _TRIAL_SIZES = (211, 307)
@@ -45,7 +45,10 @@ def find_arrays(first: Rehearsal, calls: Mapping[Phase, SavedCall], volumes_are_
     if training is None or not (trainings(training.uses, training.weight) or "flwr_datasets" in first.project.imports):
         return Arrays()
     may_stop = any(use.may_stop for use in training.uses)
-    arrays = Arrays(sets_epochs=_sets_epochs(first, calls["train"], training), may_stop=may_stop)
+    adds_epochs = _adds_epochs(training, _configured_epochs(first, calls["train"]))
+    arrays = Arrays(
+        sets_epochs=_sets_epochs(first, calls["train"], training), adds_epochs=adds_epochs, may_stop=may_stop
+    )
     watches: dict[Phase, Watch] = {"train": training}
     if "evaluate" in calls and (evaluation := _surveyed(first, "evaluate", calls["evaluate"])):
         watches["evaluate"] = evaluation
@@ -217,7 +220,7 @@ class _NarrowingCheck:
             if made is None:
                 return None
             arrays = replace(arrays, cuts=made)
-        return arrays
+        return replace(arrays, full_batch=full_batch(self._fitting))
 
     def _cuts_made(self, rehearsal: Rehearsal, arrays: PhaseArrays, samples: SampleSet, most: int) -> list[Cut] | None:
         generator = np.random.default_rng(most)
@@ -266,6 +269,14 @@ def _configured_epochs(rehearsal: Rehearsal, call: SavedCall) -> set[int]:
     keys = rehearsal.configs.keys[EPOCHS]
     values = [config[key] for config in _configs(rehearsal, call) for key in keys.among(config)]
     return {value for value in values if isinstance(value, int)}
+
+
+def _adds_epochs(watch: Watch, configured: set[int]) -> bool:
+    """Whether one model is fitted several times, for a total of epochs that is none of the `configured` ones."""
+    main = watch.use()
+    fits = [use for use in watch.uses if main and use.model is main.model and use.size == main.size]
+    asked = [use.asked_epochs for use in fits if use.asked_epochs]
+    return len(asked) > 1 and sum(asked) not in configured
 
 
 def _sets_epochs(rehearsal: Rehearsal, call: SavedCall, watch: Watch) -> bool:

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from flwr.app import Message
 
-from tracekit.planning.factors import EPOCHS
+from tracekit.errors import ReplayError
+from tracekit.planning.factors import BATCH_SIZE, EPOCHS
 from tracekit.schema import Phase
+from tracekit.wording import counted
 from tracekit_flower import compat
 from tracekit_flower.recorder.client.frameworks import uses
 from tracekit_flower.recorder.client.frameworks.hooks import listening
@@ -60,6 +62,8 @@ class PhaseArrays:
     """Whether the app has counted the samples before the cuts, as when it caches both."""
     sized_by: Spot | None = None
     """The data set that tells how many samples there are, if the reply goes by batches."""
+    full_batch: int = 0
+    """The app's own batch size, if its reply shows that it drops an incomplete batch."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Arrays:
     phases: Mapping[Phase, PhaseArrays] = field(default_factory=dict)
     sets_epochs: bool = False
     """Whether the epochs go into the one training call, as the app has no key for them."""
+    adds_epochs: bool = False
+    """Whether it fits one model several times, for epochs that do not add up to those of its key."""
     may_stop: bool = False
     """Whether its framework stops the training early."""
     problem: str | None = None
@@ -88,8 +94,12 @@ class Arrays:
         indices: Mapping[Phase, Indices],
         values: Mapping[str, Any],
         on_done: Callable[[], None],
+        is_work: bool,
     ) -> Iterator[dict[int, int]]:
-        """Give one call a client's samples and `values`. Yields the new size of its samples, by the old one."""
+        """Give one call a client's samples and `values`. Yields the new size of its samples, by the old one.
+
+        A call that `is_work` has a model to train or evaluate.
+        """
         settings = {name: value for name, value in values.items() if name != EPOCHS.field or self.sets_epochs}
         with uses.holding(uses.overrides, settings if phase == "train" else None):
             if phase not in sizes:
@@ -100,8 +110,32 @@ class Arrays:
             }
             cuts = [cut for cut in self.phases[phase].cuts if cut.phase in sizes]
             by_batches = self.phases[phase].sized_by is not None
-            with Narrowing(folder, cuts, sizes, rows, self.phases[phase].recounts, on_done).active():
+            narrowing = Narrowing(folder, cuts, sizes, rows, self.phases[phase].recounts, on_done)
+            full_batch = self.phases[phase].full_batch
+            full_batch = values.get(BATCH_SIZE.field, full_batch) if full_batch else 0
+            with narrowing.active(), _noting_no_full_batch(len(rows[phase]), full_batch):
                 yield {} if by_batches else {sizes[phase]: len(rows[phase])}
+            # Any other reply shows this by its count.
+            if by_batches and is_work and all(cut.phase != phase for cut in narrowing.made):
+                line = next(cut.spot.line for cut in cuts if cut.phase == phase)
+                raise ReplayError(
+                    f"The client did not get its planned samples: this call did not hold its data set at {line.file}, "
+                    f"line {line.number}, as the first did. Load it alike in every round, or use `assignment`."
+                )
+
+
+@contextmanager
+def _noting_no_full_batch(samples: int, full_batch: int) -> Iterator[None]:
+    """Add the likely cause to the app's exception, if its `samples` do not fill a batch."""
+    try:
+        yield
+    except Exception as error:
+        if samples < full_batch:
+            error.add_note(
+                f"The client has {counted(samples, 'sample')} for this call, and the app drops a batch of fewer than "
+                f"{full_batch:,}. Raise --scale, or give the app a smaller batch size."
+            )
+        raise
 
 
 def trained(size: int, held_out: float) -> int:

@@ -169,7 +169,7 @@ class _PlannedCall:
                 if self.unsteered:
                     stack.enter_context(same_splits())
                 stack.enter_context(maker.configs.scaled_optimizers(self._assignment))
-            resized = stack.enter_context(self._steering_arrays())
+            resized = stack.enter_context(self._steering_arrays(message))
             if mu is not None and self._phase == "train":
                 # A PyTorch app is told that μ is 0 and gets our term, so it is applied once whatever the app does.
                 tell_proximal_mu(0.0 if loaders else mu, message, context, maker.project.reads_proximal_mu)
@@ -210,12 +210,13 @@ class _PlannedCall:
             self._reseed()
         return {phase: self._indices(phase) for phase in phases}
 
-    def _steering_arrays(self) -> AbstractContextManager[dict[int, int]]:
+    def _steering_arrays(self, message: Message) -> AbstractContextManager[dict[int, int]]:
         maker, sets = self._client.maker, self._loaded.sets
         phases = [phase for phase in maker.data.arrays.phases if phase in sets]
         sizes = {phase: sets[phase].size for phase in phases}
         indices = {phase: self._indices(phase) for phase in phases}
-        return maker.data.arrays.steering(maker.mirror.folder, self._phase, sizes, indices, self.values(), self._reseed)
+        folder, is_work = maker.mirror.folder, has_model(message)
+        return maker.data.arrays.steering(folder, self._phase, sizes, indices, self.values(), self._reseed, is_work)
 
     def _samples(self, phase: Phase) -> tuple[Any, Indices]:
         return self._loaded.datasets[phase], self._indices(phase)

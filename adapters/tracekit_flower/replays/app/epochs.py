@@ -103,6 +103,8 @@ def find_epochs_means(
     may_shorten = source.breaks or not source.words.isdisjoint(_SHORTENING)
     if recording and (recording.named or may_shorten) and (plan.caps or (recording.changing and not sent)):
         return EpochsMeans("own")
+    if recording and data.arrays.adds_epochs:
+        return EpochsMeans("own")
     if data.arrays.may_stop:
         return EpochsMeans("derived") if recording else EpochsMeans(may_shorten=True)
     if "train" not in data.marks:

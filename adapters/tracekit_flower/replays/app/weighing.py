@@ -33,3 +33,8 @@ def weighings(samples: int, weight: float, epochs: Iterable[int]) -> list[Weighi
         for each in (size, 1)
     )
     return [one for one in possible if one.weight(samples) == weight]
+
+
+def full_batch(possible: Iterable[Weighing]) -> int:
+    """The fewest samples that fill a batch, if all of the `possible` ways drop an incomplete one. Otherwise 0."""
+    return min((one.batch_size if one.rounding is math.floor else 0 for one in possible), default=0)

@@ -5,6 +5,7 @@ import pytest
 from tests.fleets import fleet
 from tests.flower.replays.app.building import CONFIG, build, counts, logged, replay_app
 from tests.flower.replays.app.test_arrays import CLIENT, FEDERATED, SERVER
+from tracekit.errors import ReplayError
 
 LOOP = """
 def through(context, phase, config, name):
@@ -54,6 +55,27 @@ def test_each_client_gets_its_label_counts_however_the_reply_counts_batches(tmp_
     assert [counts(entry) for entry in training + evaluation] == LABELS + HELD_OUT
     serials = [serial for entry in training + evaluation for serial in entry["serials"]]
     assert len(serials) == len(set(serials))
+
+
+@pytest.mark.slow
+def test_a_round_that_loads_its_data_in_another_way_stops_the_replay(tmp_path):
+    other_way = """
+def fit(weights, context, config):
+    return weights, through(context, "train", config, "train") if config["server-round"] == 1 else 5
+"""
+    data = LOOP.format(batches="parts[name].iter(64)", count="len(seen)") + other_way
+    build(tmp_path / "app", loops=FEDERATED, data=data, client=CLIENT, server=SERVER, config=CONFIG)
+
+    with pytest.raises(ReplayError, match="did not get its planned samples"):
+        replay_app(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_app_that_fails_without_a_full_batch_is_told_so(tmp_path):
+    clients = [{"label_counts": own} for own in LABELS]
+
+    with pytest.raises(ReplayError, match="21 samples for this call, and the app drops a batch of fewer than 32"):
+        replayed(tmp_path, clients, "parts[name].iter(32, drop_last_batch=True)", "len(seen) * 32")
 
 
 @pytest.mark.slow

@@ -69,6 +69,7 @@ class _KerasCall:
         if self._is_arrays:
             self._read_arrays()
         if kind == "fit":
+            use.asked_epochs = arguments.get("epochs", 1) - arguments.get("initial_epoch", 0)
             self._override(uses.overrides.get() or {})
         if kind in ("fit", "batch"):
             use.values = self._settings()

@@ -37,6 +37,8 @@ class Use:
     """Whether there may be more samples than these."""
     may_stop: bool = False
     """Whether the framework was told to stop early, when the model no longer gets better."""
+    asked_epochs: int | None = None
+    """The epochs that the app passed to a fit whose epochs a replay can replace."""
     held_out: float = 0.0
     """The share at the end of the given samples that the framework set aside, and that `size` leaves out."""
     source: Any = None
