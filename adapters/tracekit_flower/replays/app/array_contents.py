@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracekit.schema import Phase
-from tracekit_flower.recorder.client.frameworks.uses import row_hashes
+from tracekit_flower.recorder.client.frameworks.uses import hashing, holding, row_hashes
 from tracekit_flower.recorder.server.messages import phase_of
 from tracekit_flower.replays.app import tables
 from tracekit_flower.replays.app.arrays import Watch
@@ -72,9 +72,12 @@ class ArrayContents:
             self._rehearsal.play(*self._calls[phase].unpack())
         return hashes
 
-    def _prepared(self, rows: Any) -> dict[Spot, list[int]]:
-        """The hashes of every table of inputs that a training call makes of these rows, until it has trained."""
-        found: dict[Spot, list[int]] = {}
+    def _prepared(self, rows: Any) -> dict[Spot | int, list[int]]:
+        """The hashes of every table of inputs that a training call makes of these rows, until it has trained.
+
+        Those that it gives to a framework may be in no variable, and are known by the number of that use.
+        """
+        found: dict[Spot | int, list[int]] = {}
         watch = Watch("train")
 
         def on_sighting(sighting: Sighting) -> None:
@@ -87,8 +90,10 @@ class ArrayContents:
         sizes: dict[Phase, int] = {"train": self._sets["train"].size}
         survey = Survey(self._folder, on_sighting)
         narrowing = Narrowing(self._folder, cuts, sizes, {"train": rows}, False, partial(reseed, DATA_SEED))
-        with suppress(Exception, Stopped), watch.active(None), narrowing.surveyed(survey):
+        with suppress(Exception, Stopped), holding(hashing, True), watch.active(None), narrowing.surveyed(survey):
             self._rehearsal.play(*self._calls["train"].unpack())
+        for number, use in enumerate(watch.uses):
+            found[number] = use.rows or _hashes(use.source)
         return found
 
 

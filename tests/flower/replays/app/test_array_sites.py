@@ -36,6 +36,22 @@ def test_a_site_keeps_the_shift_of_its_inputs(tmp_path, before, after):
 
 
 @pytest.mark.slow
+def test_a_site_keeps_a_shift_that_is_in_no_variable(tmp_path):
+    direct = """
+from sklearn.naive_bayes import GaussianNB
+
+def fit(weights, context, config):
+    x, y, _, _, _ = load(context)
+    model = GaussianNB().fit(x[:, 1:] + 100 * context.node_config["partition-id"], y)
+    log(context, "train", config["server-round"], x[:, 0], y, mean=model.theta_.mean())
+    return weights, len(y)
+"""
+    _, training, _ = replayed(tmp_path, SCIKIT + LOAD.format(before="", after="") + direct)
+
+    assert [round(entry["mean"] / 100) for entry in training] == [0, 1, 2] * 2
+
+
+@pytest.mark.slow
 def test_sites_with_the_same_labels_and_other_inputs_draw_from_their_own(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "tracekit"):
         replayed(tmp_path, SCIKIT + SAME_LABELS + LOAD.format(before="", after=""))

@@ -85,7 +85,7 @@ class _KerasCall:
         if hasattr(targets, "shape") and len(targets.shape) <= 2 and (use.classifies or len(targets.shape) == 1):
             use.targets = uses.as_array(targets[: use.size])
         use.blank = uses.is_blank(self._inputs)
-        if use.kind == "batch":
+        if use.kind == "batch" or (use.kind == "fit" and uses.hashing.get()):
             use.rows = uses.row_hashes(self._inputs)
 
     def _override(self, overrides: Mapping[str, int]) -> None:

@@ -86,7 +86,7 @@ def _goes_on(estimator: Any) -> bool:
 def _use(kind: Kind, estimator: Any, classifies: bool, /, X: Any = None, y: Any = None, *_: Any, **__: Any) -> Use:
     use = Use(kind, estimator, uses.size_of(X), None if kind == "predict" else uses.as_array(y), classifies)
     use.blank = uses.is_blank(X)
-    if kind == "batch":
+    if kind == "batch" or (kind == "fit" and uses.hashing.get()):
         use.rows = uses.row_hashes(X)
     return use
 

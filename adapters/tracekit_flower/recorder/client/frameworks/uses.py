@@ -30,7 +30,7 @@ class Use:
     """The settings of a training, by their fields in a profile."""
     steps: int | None = None
     rows: list[int] | None = None
-    """For a batch, a hash of each sample."""
+    """For a batch, a hash of each sample. A fit has them under `hashing`."""
     blank: bool = False
     """Whether the inputs are one number throughout, as those that only give a model its shape."""
     partial: bool = False
@@ -51,6 +51,8 @@ listeners: ContextVar[tuple[list[Use], ...]] = ContextVar("tracekit_listeners", 
 """The lists that take this thread's uses. There are none inside a framework's own call."""
 overrides: ContextVar[Mapping[str, int] | None] = ContextVar("tracekit_overrides", default=None)
 """What a replay puts in the place of a training call's `batch_size` and `epochs`."""
+hashing: ContextVar[bool] = ContextVar("tracekit_hashing", default=False)
+"""Whether a fit's inputs are to be hashed, for a rehearsal that compares them."""
 
 
 def note(use: Use) -> None:
