@@ -66,6 +66,7 @@ def test_an_app_that_scales_its_rate_by_site_replays_its_own_rates_and_the_rehea
     assert len(list(files.glob("turn-*"))) == 6
 
 
+@pytest.mark.slow
 def test_a_rate_that_the_app_scales_by_the_planned_batch_size_is_not_scaled_again(tmp_path):
     app_with(tmp_path, "context.run_config['lr'] * loader.batch_size / 8", lr=0.1)
     sites = [{**client, "learning_rate": 0.1 * client["batch_size"] / 8} for client in CLIENTS]
@@ -75,6 +76,7 @@ def test_a_rate_that_the_app_scales_by_the_planned_batch_size_is_not_scaled_agai
     assert rates(files) == pytest.approx([0.1, 0.2, 0.0625])
 
 
+@pytest.mark.slow
 def test_rates_that_the_node_configs_give_are_not_multiplied(tmp_path):
     app_with(tmp_path, "context.node_config['lr']")
     (nodes := tmp_path / "nodes.toml").write_text("".join(f"[{id}]\nlr = {rate}\n" for id, rate in enumerate(RATES)))
@@ -84,6 +86,7 @@ def test_rates_that_the_node_configs_give_are_not_multiplied(tmp_path):
     assert rates(files) == pytest.approx(RATES)
 
 
+@pytest.mark.slow
 def test_an_app_without_pytorch_keeps_the_rates_that_it_declares(tmp_path):
     rate = edited(BY_SITE, "context.node_config['partition-id']", "int(context.node_config['tracekit-id'])")
     client = edited(test_assignment.CLIENT, "declare(", f"declare(learning_rate={rate}, ")
@@ -95,6 +98,7 @@ def test_an_app_without_pytorch_keeps_the_rates_that_it_declares(tmp_path):
     assert rates(files) == pytest.approx(RATES)
 
 
+@pytest.mark.slow
 def test_a_client_between_the_rehearsed_two_is_still_checked(tmp_path):
     app_with(tmp_path, edited(BY_SITE, "0.2", "0.5"), lr=0.1)
 
@@ -103,6 +107,7 @@ def test_a_client_between_the_rehearsed_two_is_still_checked(tmp_path):
 
 
 @pytest.mark.parametrize(("exclude", "processes"), [(None, 4), ("learning-rate", 3)])
+@pytest.mark.slow
 def test_the_rates_are_rehearsed_only_when_the_factor_is_on(tmp_path, exclude, processes):
     app = app_with(tmp_path, BY_SITE, lr=0.1)
     (folder := tmp_path / "processes").mkdir()
